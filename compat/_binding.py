@@ -1,0 +1,197 @@
+"""Decide which inputs the graph will hold itself, and guard what that takes for granted.
+
+Newer torch reuses a graph for every instance of a class and for every value of a float. A graph
+that holds weights or constants is right only while the guards installed here hold.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _static
+from ._dynamo.describe import Slot, expression
+from ._dynamo.frame import guard_identity, guard_integer, guard_value
+from ._dynamo.regions import is_sharded
+from ._dynamo.sources import root_of
+from ._folding import Folder, Unfoldable
+from ._graph import floats
+from ._graph.layout import Layout, Use, Weight
+from ._options import Options
+from ._paths import Path
+from ._survey import Survey
+
+# Each new tensor in a weight's place costs a compilation, and after eight Dynamo runs eagerly.
+MAX_REPLACEMENTS = 3
+# By module, then by function and path: the tensor last seen there, and how many came before it.
+_history: Any = WeakIdKeyDictionary()
+
+
+class Binder:
+    def __init__(
+        self, survey: Survey, options: Options, layout: Layout, complain: Callable[[str], None]
+    ) -> None:
+        self.survey, self.options, self.layout, self.complain = survey, options, layout, complain
+        self.slots = {slot.node: slot for slot in survey.slots}
+        self.held: set[Slot] = set()
+
+    def bind(self) -> set[Slot]:
+        """Fill in the layout. Returns the slots that are no longer inputs."""
+        survey, options = self.survey, self.options
+        tensors = [slot for slot in survey.slots if slot.role == "tensor" and slot.place.path]
+        weights = [slot for slot in tensors if survey.is_owned(slot) and options.weights != "inputs"]
+        numbers = [slot for slot in survey.slots if slot.role == "float" and self._is_constant(slot)]
+        if not (survey.frame and survey.frame.output and survey.walk):
+            if weights or numbers:
+                self.complain(
+                    "weights and floats stay inputs, because no guard can be added here (as under "
+                    "aot_compile). Pass weights='inputs' and floats='inputs' to accept that"
+                )
+            return set()
+        self._bind_numbers(numbers)
+        loose = self._changing(weights)
+        for slot in weights:
+            if slot not in loose:
+                self._bind_weight(slot)
+                self.held.add(slot)
+        if options.weights == "modules":
+            self._fold(loose)
+        if self.layout.weights or self.layout.folds:
+            self.layout.modules = {k: self.survey.named(p) for k, p in survey.module_paths().items()}
+        return self.held
+
+    def install_guards(self) -> None:
+        layout = self.layout
+        sources = [held.source for held in (*layout.weights.values(), *layout.folds)]
+        # Dynamo counts recompilations per instance, and frees them with it, only for a guard on
+        # the variable that holds the module.
+        roots = {root_of(source) for source in sources}
+        sources += [r for r in roots if _static.is_a(self.survey.locate(r).value, nn.Module)]
+        for source in {id(source): source for source in sources}.values():
+            guard_identity(source)
+        for slot in self.held:
+            if slot.role == "float":
+                guard_value(slot.source)
+            elif slot.role == "int":
+                guard_integer(slot.value)
+
+    def _is_constant(self, slot: Slot) -> bool:
+        if self.options.floats == "constants":
+            return True
+        # A restored layer reads its own `eps`.
+        holder = self.survey.locate(getattr(slot.source, "base", None)).value
+        walk = self.survey.walk
+        is_layer = walk and _static.is_a(holder, nn.Module) and holder in walk.task.layers
+        return bool(is_layer) and self.options.weights == "modules"
+
+    def _bind_numbers(self, numbers: list[Slot]) -> None:
+        others: dict[str, Any] = {}
+        first: dict[Any, Slot] = {}
+        for slot in self.survey.slots:
+            if slot.role == "size":
+                # 2.3 passed each size once, and none that had turned out to be fixed.
+                value = expression(slot.value)
+                if type(value) is int:
+                    others[slot.node.name] = value
+                elif first.setdefault(value, slot) is not slot:
+                    others[slot.node.name] = Use(first[value].node.name)
+            elif slot.role == "int" and self._is_fixed_integer(slot):
+                others[slot.node.name] = slot.value.node.hint
+            if slot.node.name in others:
+                self.held.add(slot)
+        self.held.update(numbers)
+        self.layout.floats = {slot.node.name: slot.value for slot in numbers}
+        self.layout.constants = floats.evaluate(self.survey.graph, self.layout.floats, others)
+
+    def _is_fixed_integer(self, slot: Slot) -> bool:
+        """Only a local integer could be dynamic on 2.3: no global, default or module attribute."""
+        if slot.place.path is None or self.options.floats != "constants":
+            return False
+        steps = slot.place.path.chain()
+        is_default = any(step.key in ("__defaults__", "__kwdefaults__") for step in steps)
+        is_fixed = steps[0].step == "global" or is_default or self.survey.is_owned(slot)
+        return is_fixed and slot.value.node.hint is not None
+
+    def _changing(self, weights: list[Slot]) -> set[Slot]:
+        """The weights that would cost a compilation at every call. They stay inputs."""
+        assert self.survey.walk
+        assert self.survey.frame
+        loose = {slot for slot in weights if slot.key in self.survey.walk.changed}
+        replaced = []
+        for slot in weights:
+            owner = slot.place.owner
+            if owner is not None and is_sharded(owner):
+                loose.add(slot)
+            elif owner is not None and slot not in loose:
+                places = _history.setdefault(owner, {})
+                place = self.survey.frame.code, slot.place.path
+                last, count = places.get(place, (lambda: None, -1))
+                count += last() is not slot.value
+                places[place] = weakref.ref(slot.value), count
+                if count >= MAX_REPLACEMENTS:
+                    replaced.append(slot)
+        if replaced:
+            self.complain(
+                f"{self.survey.inputs[replaced[0]].path} stays an input, because it keeps being "
+                "replaced by another tensor. Update it in place, or pass weights='inputs'"
+            )
+        return loose | set(replaced)
+
+    def _bind_weight(self, slot: Slot) -> None:
+        path = self.survey.path(slot.key, slot.place.path)
+        assert path
+        self.layout.weights[slot.node.name] = Weight(slot.value, slot.source, self.survey.named(path))
+
+    def _fold(self, loose: set[Slot]) -> None:
+        survey, walk, frame = self.survey, self.survey.walk, self.survey.frame
+        assert walk
+        assert frame
+        layers, is_whole = walk.task.layers, survey.graph is frame.graph
+        folder = survey.folder
+        if not is_whole or self.layout.constants:
+            folder = Folder(frame, survey.graph, survey.slots, self.layout.constants)
+        failures: list[tuple[Path, Unfoldable]] = []
+        silent: dict[Any, str] = {}
+
+        def path_of(layer: nn.Module) -> Path:
+            path = survey.path(id(layer), survey.locate(layers.source(layer)).path)
+            return self.survey.named(path or Path(None, "local", type(layer).__name__))
+
+        for call in walk.calls if survey.is_complete else ():
+            if call.region is None and (source := layers.source(call.layer)):
+                try:
+                    self.layout.folds.append(folder.fold_silent(call, source, path_of(call.layer), silent))
+                except Unfoldable as reason:
+                    failures.append((path_of(call.layer), reason))
+        calls = {call.region.nodes[-1].name: call for call in walk.calls if call.region}
+        for region in walk.task.regions if is_whole else layers.regions(survey.graph):
+            slots = [self.slots[n] for n in folder.weights(region.layer).values() if n in self.slots]
+            try:
+                if region.source is None or any(s in loose or not s.place.path for s in slots):
+                    raise Unfoldable("it or its weights change from call to call")
+                call = calls.get(region.nodes[-1].name)
+                self.layout.folds.append(folder.fold(region, call, path_of(region.layer), silent))
+            except Unfoldable as reason:
+                failures.append((path_of(region.layer), reason))
+                continue
+            for slot in slots:
+                if slot.node.name not in self.layout.weights:
+                    self._bind_weight(slot)
+        if failures:
+            path, reason = failures[0]
+            more = f" and {len(failures) - 1} more" * (len(failures) > 1)
+            self.complain(
+                f"the layer {survey.declaration.rebase(path)}{more} cannot be a call_module node: "
+                f"{reason}. Pass weights='attributes' if the backend needs no layers"
+            )
+        elif not walk.completed and any(type(m) is nn.Identity for m in layers.modules()):
+            self.complain(
+                "Identity layers may be missing from the graph, because the code could not be "
+                "followed to its end. Pass weights='attributes' if the backend needs no layers"
+            )

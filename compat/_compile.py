@@ -1,0 +1,121 @@
+"""One backend call: plan, rebuild, compile and enclose."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from . import _observe
+from ._dynamo import backends, graphs
+from ._dynamo.describe import placeholders
+from ._dynamo.fakes import any_fake
+from ._dynamo.release import RELEASE
+from ._graph.closure import enclose
+from ._graph.layout import Layout
+from ._graph.rebuild import rebuild
+from ._options import Options
+from ._plan import Planner, Problem
+from ._records import Input
+from ._survey import Survey
+from .errors import BackendError, CompatError, CompatWarning
+
+
+class Compiler:
+    """Stands between Dynamo and one backend. `wrapt` calls it in the backend's place."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._warned: set[str] = set()
+        # Dynamo may pass a graph again when its frame is gone, to specialise it.
+        self._layouts: Any = weakref.WeakKeyDictionary()
+
+    def __call__(self, backend: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+        gm, example_inputs, *rest = args
+        if not graphs.is_from_dynamo(gm):
+            return backend(*args, **kwargs)
+        rebuilt, layout, subject = self._prepare(gm, example_inputs)
+        if layout.order != list(layout.inputs):
+            examples = dict(zip(layout.inputs, example_inputs, strict=True))
+            example_inputs = [examples[name] for name in layout.order]
+        with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
+            compiled = backend(rebuilt, example_inputs, *rest, **kwargs)
+        if not callable(compiled):
+            raise BackendError(
+                f"The backend returned {compiled!r} for {subject.name}. It must return a callable, "
+                "such as gm.forward."
+            )
+        return enclose(compiled, layout, self._uncompiled(gm, subject))
+
+    def _prepare(
+        self, gm: fx.GraphModule, example_inputs: list[Any]
+    ) -> tuple[fx.GraphModule, Layout, _observe.Subject]:
+        if gm in self._layouts:
+            layout, subject = self._layouts[gm]
+            return rebuild(gm, layout), layout, subject
+        subject = _observe.Subject()
+        try:
+            survey = Survey(gm)
+            subject = _observe.Subject.of(survey)
+            if graphs.is_compiled_autograd(example_inputs):
+                layout = _unchanged(gm)
+                text = "compiled autograd fixes the order of its inputs, so its graph is passed on as it is"
+                problems = [] if RELEASE.is_reference or self.options.order == "native" else [Problem(text)]
+            else:
+                planner = Planner(gm, survey, self.options)
+                layout, problems = planner.plan(), planner.problems
+            rebuilt = rebuild(gm, layout)
+        except Exception as error:
+            layout = _by_first_use(gm) if self.options.order != "native" else _unchanged(gm)
+            rebuilt = rebuild(gm, layout)
+            text = (
+                f"this torch does not work as compat expects ({error!r}). Weights and floats are "
+                "passed on as they are, and inputs follow their first use. Upgrade dynamo-compat"
+            )
+            self._report(subject, Problem(text), error)
+            problems = []
+        for problem in problems:
+            self._report(subject, problem)
+        _observe.announce(subject, rebuilt, layout)
+        self._layouts[gm] = layout, subject
+        return rebuilt, layout, subject
+
+    def _report(self, subject: _observe.Subject, problem: Problem, cause: Exception | None = None) -> None:
+        file, line = (problem.code.co_filename, problem.line) if problem.code else subject.place
+        inner = f"in {problem.code.co_name}, " if problem.code else ""
+        message = f"{subject.name} ({inner}{file}, line {line}): {problem.text}."
+        if self.options.strict:
+            raise CompatError(message) from cause
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn_explicit(message, CompatWarning, file, line)
+
+    def _uncompiled(self, gm: fx.GraphModule, subject: _observe.Subject) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            if not any_fake(args):  # DDP tries compiled code out on fake tensors.
+                text = (
+                    "this call has other weights or floats than the compiled code, and no guard "
+                    "noticed, so it runs without the backend. Turn off guard filters and "
+                    "caching_precompile, or pass weights='inputs' and floats='inputs'"
+                )
+                self._report(subject, Problem(text))
+            return gm(*args)
+
+        return run
+
+
+def _unchanged(gm: fx.GraphModule) -> Layout:
+    inputs = {node.name: Input("other", str(node.target)) for node in placeholders(gm.graph)}
+    return Layout(inputs, list(inputs), "native")
+
+
+def _by_first_use(gm: fx.GraphModule) -> Layout:
+    """A layout that needs nothing of torch but `torch.fx`."""
+    inputs = _unchanged(gm).inputs
+    used = (operand.name for node in gm.graph.nodes for operand in node.all_input_nodes)
+    order = dict.fromkeys([*(name for name in used if name in inputs), *inputs])
+    return Layout(inputs, list(order), "fallback")

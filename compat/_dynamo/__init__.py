@@ -1,0 +1,1 @@
+"""The only code that knows torch's private API or its version."""

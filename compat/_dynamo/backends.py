@@ -1,0 +1,65 @@
+"""Dynamo's registry of backends, and what Dynamo expects of a backend and its result."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+
+# Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
+HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
+INSTANCE_HOOKS = ("backend_ctx_ctor",)
+
+
+def registered_names() -> list[str]:
+    return list(torch._dynamo.list_backends(exclude_tags=()))
+
+
+def registered(name: str) -> Any:
+    return INDUCTOR if name == "inductor" else torch._dynamo.lookup_backend(name)
+
+
+class _Inductor:
+    """Inductor as `torch.compile` runs it. The registered function knows no `mode`."""
+
+    __name__ = compiler_name = "inductor"
+
+    def __call__(
+        self, gm: Any, example_inputs: Any, mode: Any = None, options: Any = None, **kwargs: Any
+    ) -> Any:
+        self._last = torch._TorchCompileInductorWrapper(mode, options, None)
+        return self._last(gm, example_inputs, **kwargs)
+
+    def reset(self) -> None:
+        if hasattr(self, "_last"):
+            self._last.reset()
+
+    def __reduce__(self) -> str:
+        return "INDUCTOR"
+
+
+INDUCTOR = _Inductor()
+
+
+def is_compiled(function: Any) -> bool:
+    """It is the result of `torch.compile`, or a module whose `compile()` was called."""
+    marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
+    return any(getattr(function, name, None) is not None for name in marks)
+
+
+def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+    return torch._guards.tracing(None)
+
+
+def is_serializable(compiled: Any) -> bool:
+    """`aot_compile` could save this result."""
+    return hasattr(compiled, "serialize") or hasattr(compiled, "serialize_compile_artifacts")
+
+
+def serializable(compiled: Callable[..., Any], order: list[int]) -> Callable[..., Any]:
+    from .saving import Reordered
+
+    return Reordered(compiled, order)

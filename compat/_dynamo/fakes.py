@@ -1,0 +1,66 @@
+"""Run torch code on fake tensors, and write down the operators that it comes to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .describe import expression
+
+
+@contextlib.contextmanager
+def faking(example: torch.Tensor, autocasts: Sequence[Any]) -> Iterator[None]:
+    """The fake mode of the example, in which nothing that runs leaves a guard behind."""
+    mode: Any = maybe_get_fake_mode(example)
+    with contextlib.ExitStack() as stack:
+        for manager in (mode, enable_python_dispatcher(), torch.no_grad()):
+            stack.enter_context(manager)
+        stack.enter_context(mode.shape_env.suppress_guards())
+        stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        for arguments in autocasts:
+            stack.enter_context(torch.autocast(*arguments))
+        # Autocast would remember a cast weight, and a second run would then do less.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def any_fake(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) and is_fake(value) for value in values)
+
+
+class NoFastPath(torch.overrides.TorchFunctionMode):
+    """Attention layers leave their fused path under any mode, as they may under Dynamo."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+class Trace(TorchDispatchMode):
+    """The operators that run, with each tensor replaced by the order of its first appearance."""
+
+    def __init__(self, given: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.operators: list[Any] = []
+        self._numbers: dict[int, tuple[str, torch.Tensor]] = {}
+        self.number(given)
+
+    def number(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._numbers.setdefault(id(value), (f"%{len(self._numbers)}", value))[0]
+        if isinstance(value, (tuple, list)):
+            return [self.number(item) for item in value]
+        return expression(value)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if result is None or isinstance(result, (torch.Tensor, tuple, list)):
+            self.operators.append((func, self.number([args, list(kwargs.items()), result])))
+        return result

@@ -1,0 +1,97 @@
+"""The Python frame that Dynamo has just traced."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import fx
+
+
+@dataclass(eq=False)
+class Frame:
+    code: CodeType
+    locals: dict[str, Any]
+    globals: dict[str, Any]
+    # All that Dynamo traced. A backend behind a graph splitter sees only a part of it.
+    graph: fx.Graph
+    # The line of the graph break that ended the trace.
+    break_line: int | None = None
+    # Dynamo's OutputGraph, for this package only. None once guards can no longer be added.
+    output: Any = None
+
+    @property
+    def written_code(self) -> CodeType:
+        """The function as the user wrote it, which `code` is not after a graph break."""
+        from torch._dynamo.resume_execution import ContinueExecutionCache
+
+        resumed = ContinueExecutionCache.generated_code_metadata.get(self.code)
+        return resumed.code if resumed else self.code
+
+    @property
+    def forwards_to(self) -> Any:
+        """The callable that was compiled, if this frame is only Dynamo's wrapper around it."""
+        is_wrapper = self.globals.get("__name__") == "torch._dynamo.external_utils"
+        return self.locals.get("fn") if is_wrapper else None
+
+    @property
+    def has_side_effects(self) -> bool:
+        """Dynamo will repeat changes to Python objects after the graph has run."""
+        return not self.output.side_effects.is_empty()
+
+    @property
+    def may_drop_guards(self) -> bool:
+        """Precompile caching keeps no guard on an object's identity."""
+        return getattr(self.output, "package", None) is not None
+
+
+def current_frame(gm: fx.GraphModule) -> Frame | None:
+    """The frame behind the running backend call, or None if Dynamo is not the caller."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        tx: Any = InstructionTranslator.current_tx()
+    except AttributeError:
+        tx = None
+    if tx is None:
+        return _ahead_of_time_frame(gm)
+    output = tx.output
+    line = tx.lineno if output.compile_subgraph_reason.graph_break else None
+    return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output)
+
+
+def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
+    """`aot_compile` calls the backend when tracing is over, but still holds what it captured."""
+    caller: FrameType | None = sys._getframe()
+    while caller and caller.f_code.co_name != "aot_compile_fullgraph":
+        caller = caller.f_back
+    if caller is None:
+        return None
+    captured = caller.f_locals["graph_capture_output"].output_graph
+    code = caller.f_locals["fn"].__code__
+    return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
+
+
+def guard_identity(source: Any) -> None:
+    """Make Dynamo compile again when another object stands at `source`."""
+    _guard(source, "ID_MATCH")
+
+
+def guard_value(source: Any) -> None:
+    """Make Dynamo compile again when another number stands at `source`."""
+    _guard(source, "CONSTANT_MATCH")
+
+
+def guard_integer(symbol: Any) -> None:
+    """Fix a symbolic integer at its present value."""
+    from torch.fx.experimental.symbolic_shapes import guard_int
+
+    guard_int(symbol)
+
+
+def _guard(source: Any, kind: str) -> None:
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    install_guard(source.make_guard(getattr(GuardBuilder, kind)))

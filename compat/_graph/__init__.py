@@ -1,0 +1,1 @@
+"""From a layout to the backend's graph and the closure around its result."""

@@ -1,0 +1,45 @@
+"""The function that Dynamo calls, which hands the backend's code its own arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._dynamo import backends, graphs
+from .layout import Layout
+
+
+def enclose(
+    compiled: Callable[..., Any], layout: Layout, otherwise: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`otherwise` serves a call with other weights or floats than the compiled code holds.
+
+    Guards keep such calls away, but precompile caching and guard filters drop guards.
+    """
+    # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
+    if layout.keeps_arguments and not isinstance(compiled, torch.jit.ScriptModule):
+        return compiled
+    positions = {name: position for position, name in enumerate(layout.inputs)}
+    if backends.is_serializable(compiled) and not (layout.weights or layout.floats):
+        return backends.serializable(compiled, [positions[name] for name in layout.order])
+
+    # Written out for this graph, because picking from `*args` is measurably slower. The source
+    # holds nothing but positions and floats.
+    scope: dict[str, Any] = {"compiled": graphs.ready(compiled), "otherwise": otherwise}
+    differences = []
+    for name, weight in layout.weights.items():
+        scope[f"w{positions[name]}"] = weight.tensor
+        differences.append(f"a{positions[name]} is not w{positions[name]}")
+    for name, value in layout.floats.items():
+        number = f"a{positions[name]}.item()"
+        # 0.0 equals -0.0, also to Dynamo's guard.
+        differences.append(f"{number} != {value!r}" if value else f"str({number}) != '{value!r}'")
+    given = ", ".join(f"a{position}" for position in positions.values())
+    lines = [f"def reorder({given}):"]
+    if differences:
+        lines.append(f"    if {' or '.join(differences)}: return otherwise({given})")
+    lines.append(f"    return compiled({', '.join(f'a{positions[n]}' for n in layout.order)})")
+    exec(compile("\n".join(lines), "<compat closure>", "exec"), scope)
+    return scope.pop("reorder")  # type: ignore[no-any-return]

@@ -1,0 +1,67 @@
+"""torch 2.3's names for placeholders, layers and attributes."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Container
+from typing import Any
+
+from torch import fx
+
+from .._paths import Path
+from .layout import Layout
+
+
+def placeholder_name(path: Path) -> str:
+    """`L['xs'][0]` gives `L_xs_0_`."""
+    return re.sub("[^a-zA-Z0-9]+", "_", path.source())
+
+
+def member_name(path: Path) -> str:
+    """`L['self'].blocks[0].fc` gives `L__self___blocks_0_fc`, and `L['model']` gives `model`."""
+    if path.base and path.step in ("child", "entry"):
+        text = f"{member_name(path.base)}_{path.key}"
+    else:
+        text = str(path.key) if path.step == "sliced" else path.source()
+        if text[:2] in ("L[", "G[") and text.endswith("]"):
+            text = text[2:-1].removeprefix("'").removesuffix("'")
+    text = re.sub("[^a-zA-Z0-9]", "_", re.sub(r"\[([0-9]+)]", r"_\1", text))
+    return text if text[:1].isalpha() else f"sub{text}"
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count()))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
+class Members:
+    """The layers and tensors that the new module gains, each under one name."""
+
+    def __init__(self, gm: fx.GraphModule) -> None:
+        self.added: dict[str, tuple[Any, Any]] = {}
+        self._names: dict[int, str] = {}
+        # A variable may be called `graph` or `forward`.
+        self._taken = set(dir(gm))
+
+    def add(self, value: Any, source: Any, path: Path) -> str:
+        if id(value) not in self._names:
+            name = self._names[id(value)] = unused(member_name(path), self._taken)
+            self._taken.add(name)
+            self.added[name] = value, source
+        return self._names[id(value)]
+
+
+def restore_module_stacks(graph: fx.Graph, layout: Layout) -> None:
+    """Key `nn_module_stack` by the modules' names again, where it is keyed by their ids."""
+    spelled: dict[str, tuple[str, str]] = {}
+    for node in graph.nodes if layout.modules else ():
+        stack = {}
+        for key, (source, cls) in node.meta.get("nn_module_stack", {}).items():
+            if key not in spelled:
+                identity = key.partition("@")[0]
+                path = layout.modules.get(int(identity)) if identity.isdigit() else None
+                spelled[key] = (member_name(path), path.source()) if path else (key, source)
+            stack[spelled[key][0]] = spelled[key][1], cls
+        if stack:
+            node.meta["nn_module_stack"] = stack

@@ -1,0 +1,162 @@
+"""Calls to modules, and the methods of torch's module containers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from .. import _static
+from .._dynamo.describe import example_of
+from .._paths import Path, Step
+from .._static import MISSING, inherits
+from . import attributes, calls, protocols, rules, tensors
+from .state import LayerCall, Walk
+from .values import Lost, Model, Object, Tensor, natively
+
+
+def call(walk: Walk, module: Object, /, *args: Any, **kwargs: Any) -> Any:
+    if "_orig_mod" in _store(module, "_modules"):  # A module that was compiled on its own.
+        return calls.call(walk, attributes.get(walk, module, "_orig_mod"), list(args), kwargs)
+    if module.live is MISSING or walk.in_subgraph or module.live not in walk.task.layers:
+        return _forward(walk, module, args, kwargs)
+    operands = rules.graph_operation(walk, args, kwargs)
+    made = LayerCall(module.live, walk.settle(list(args)), walk.settle(kwargs))
+    node = walk.cursor.claim(id(module.live))
+    if node is None:
+        return _without_node(walk, module, made, operands)
+    made.region = walk.cursor.regions.get(node)
+    if made.region is None:
+        return tensors.from_node(node)
+    walk.calls.append(made)
+    for operand in operands:
+        if operand.via:
+            operand.via.users += made.region.nodes
+    if len(made.region.nodes) == 1 and not isinstance(example_of(node), tuple):
+        return tensors.from_node(node)
+    result = walk.task.result_of(made)
+    if isinstance(result, tuple):
+        return tensors.from_result(result, result)
+    return tensors.from_node(result if isinstance(result, fx.Node) else node)
+
+
+def _without_node(walk: Walk, module: Object, made: LayerCall, operands: list[Tensor]) -> Any:
+    made.after = walk.cursor.latest
+    result = _forward(walk, module, tuple(made.args), made.kwargs)
+    if not operands or result is not operands[0]:
+        return result
+    walk.calls.append(made)
+    return Tensor(result.node, result.example, result.origin, via=made)
+
+
+def _forward(walk: Walk, module: Object, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(store: str, key: int, *values: Any) -> Any:
+        hook = attributes.get(walk, module, store).content[key]
+        return walk.touch(calls.call(walk, hook, [module, *values], {}))
+
+    for key in _store(module, "_forward_pre_hooks"):
+        if key in _store(module, "_forward_pre_hooks_with_kwargs"):
+            args, kwargs = run("_forward_pre_hooks", key, args, kwargs) or (args, kwargs)
+        elif (changed := run("_forward_pre_hooks", key, args)) is not None:
+            args = changed if type(changed) is tuple else (changed,)
+    result = calls.call(walk, attributes.get(walk, module, "forward"), list(args), kwargs)
+    for key in _store(module, "_forward_hooks"):
+        extra = [kwargs] * (key in _store(module, "_forward_hooks_with_kwargs"))
+        if (changed := run("_forward_hooks", key, args, *extra, result)) is not None:
+            result = changed
+    return result
+
+
+def _store(module: Object, name: str) -> Any:
+    return _static.instance_dict(module.live).get(name, {})
+
+
+def _member(walk: Walk, module: Object, name: str, step: Step = "entry") -> Any:
+    key = int(name) if name.isdigit() and step != "child" and not _is_keyed(module) else name
+    path = module.path and Path(module.path, step, key)
+    return walk.touch(walk.load(_static.stored(module.live, name), path, module.owned))
+
+
+def _is_keyed(module: Object) -> bool:
+    return inherits(module.cls, nn.ModuleDict, nn.ParameterDict)
+
+
+def _names(module: Object) -> list[str]:
+    holds_weights = inherits(module.cls, nn.ParameterList, nn.ParameterDict)
+    return list(_store(module, "_parameters" if holds_weights else "_modules"))
+
+
+def _members(walk: Walk, module: Object, step: Step = "entry") -> dict[str, Any]:
+    if module.live is MISSING:  # A slice.
+        return module.fields
+    return {name: _member(walk, module, name, step) for name in _names(module)}
+
+
+def _in_sequence(walk: Walk, module: Object, value: Any) -> Any:
+    for name in list(module.fields) if module.live is MISSING else _names(module):
+        child = module.fields.get(name) or _member(walk, module, name, "child")
+        value = calls.call(walk, child, [value], {})
+    return value
+
+
+def _item(walk: Walk, module: Object, key: Any) -> Any:
+    key = walk.touch(key)
+    names = list(module.fields) if module.live is MISSING else _names(module)
+    chosen = key if _is_keyed(module) else natively(operator.getitem, names, key)
+    if type(chosen) is str:
+        return module.fields.get(chosen) or _member(walk, module, chosen)
+    if type(chosen) is not list:
+        raise Lost("it indexes a module container with an unknown value")
+    members = {n: module.fields.get(n) or _member(walk, module, n, "sliced") for n in chosen}
+    return Object(module.cls, fields=members)
+
+
+def _descend(walk: Walk, module: Object, store: str, recurse: Any) -> Iterator[tuple[str, Any]]:
+    """What `named_parameters`, `named_buffers` and `named_modules` list, repeats included."""
+    if store == "_modules":
+        yield "", module
+    else:
+        yield from ((name, attributes.get(walk, module, name)) for name in _store(module, store))
+    for name in _store(module, "_modules") if recurse else ():
+        if (child := _member(walk, module, name, "child")) is not None:
+            for inner, value in _descend(walk, child, store, recurse):
+                yield f"{name}.{inner}".rstrip("."), value
+
+
+def _listing(store: str, named: bool) -> Model:
+    def listing(walk: Walk, module: Object, *args: Any, recurse: Any = True, **_: Any) -> Any:
+        first: dict[Any, str] = {}
+        for name, value in _descend(walk, module, store, args[0] if args and not named else recurse):
+            first.setdefault(value, name)
+        first.pop(None, None)
+        return iter([(name, value) if named else value for value, name in first.items()])
+
+    return Model(listing)
+
+
+# The methods of nn.Module and of the containers, by name. 2.3 did not trace through them.
+METHODS = {
+    "_wrapped_call_impl": Model(call),
+    "_call_impl": Model(call),
+    "forward": Model(_in_sequence),
+    "__init__": Model(lambda walk, module: None),
+    "__getattr__": Model(lambda walk, module, name: attributes.lookup(walk, module, name)),
+    "__setattr__": Model(lambda walk, *args: attributes.overwrite(walk, *args)),
+    "register_buffer": Model(lambda walk, *args, **_: attributes.overwrite(walk, *args[:3])),
+    "__getitem__": Model(_item),
+    "__len__": Model(lambda walk, m: len(m.fields if m.live is MISSING else _names(m))),
+    "__contains__": Model(lambda walk, m, key: protocols.contains(walk, _names(m), key)),
+    "__iter__": Model(lambda w, m: iter(_names(m) if _is_keyed(m) else _members(w, m).values())),
+    "keys": Model(lambda walk, module: _names(module)),
+    "values": Model(lambda walk, module: list(_members(walk, module, "child").values())),
+    "items": Model(lambda walk, module: list(_members(walk, module, "child").items())),
+    "children": Model(lambda walk, module: iter(_members(walk, module, "child").values())),
+    "named_children": Model(lambda walk, module: iter(_members(walk, module, "child").items())),
+    **{
+        prefix + kind: _listing(f"_{kind}", named=bool(prefix))
+        for prefix in ("", "named_")
+        for kind in ("parameters", "buffers", "modules")
+    },
+}

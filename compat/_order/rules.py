@@ -1,0 +1,46 @@
+"""When torch 2.3 touched a value. The first touch of a tensor made its placeholder.
+
+Whatever has no rule here touches nothing: loading a variable, taking an item from a container,
+putting one in, returning, yielding.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from .values import Tensor
+
+if TYPE_CHECKING:
+    from .state import Walk
+
+
+def load_global_or_attribute(walk: Walk, value: Any) -> Any:
+    """Globals, attributes, and the closure variables of a function being entered: at once."""
+    return walk.touch(value)
+
+
+def store(walk: Walk, value: Any, *, shared: bool) -> Any:
+    """Storing to a name. Not inside a higher-order operator, nor to a helper's closure cell."""
+    return value if walk.in_subgraph or (shared and walk.depth > 1) else walk.touch(value)
+
+
+def operands(walk: Walk, *values: Any) -> list[Any]:
+    """Operators, tests, branches, indexing and built-ins: left to right, not into containers."""
+    return [walk.touch(value) for value in values]
+
+
+def enter_function(walk: Walk, args: list[Any]) -> None:
+    """A Python function is followed inside. Entering it touches the first argument alone."""
+    operands(walk, *args[:1])
+
+
+def graph_operation(walk: Walk, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Tensor methods, layers and higher-order operators: all, in writing order, items too."""
+    return list(walk.tensors([*args, *kwargs.values()]))
+
+
+def torch_function(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Up to the first tensor wherever it is, then the positional arguments, then the rest."""
+    next(walk.tensors([*args, *kwargs.values()]), None)
+    operands(walk, *args)
+    return graph_operation(walk, args, kwargs)

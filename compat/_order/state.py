@@ -1,0 +1,181 @@
+"""One attempt at walking a frame: the values met so far, and what they tell about 2.3's graph."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .. import _static
+from .._dynamo.describe import example_of
+from .._dynamo.frame import Frame
+from .._dynamo.regions import Layers, Region, is_sharded
+from .._paths import Path, item_path
+from .._static import MISSING, is_a
+from .cursor import Cursor
+from .values import Cell, Exhausted, Lazy, Object, Tensor
+
+# A pass through BERT-large takes about 30,000 steps at a depth of 8.
+MAX_STEPS = 5_000_000
+MAX_DEPTH = 100
+
+CONSTANTS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes}
+CONSTANTS |= {range, types.CodeType, torch.Size, torch.dtype, torch.device, torch.layout}
+CONSTANTS |= {torch.memory_format, torch.finfo, torch.iinfo}
+_ITERATORS = {type(iter(())), type(iter([])), type(iter(range(0)))}
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """A call that 2.3 made a `call_module` node of. Its arguments are the walk's values."""
+
+    layer: nn.Module
+    args: list[Any]
+    kwargs: dict[str, Any]
+    # None for a layer that left no node. It then follows `after`, and `users` take its result.
+    region: Region | None = None
+    after: fx.Node | None = None
+    users: list[fx.Node] = field(default_factory=list)
+
+
+@dataclass
+class Task:
+    """What every attempt starts from."""
+
+    frame: Frame
+    inputs: dict[Hashable, fx.Node]
+    layers: Layers
+    regions: list[Region]
+    # The result of a call with several nodes, as nested tuples of nodes or examples. Or None.
+    result_of: Callable[[LayerCall], Any]
+    # The ids of the modules that the frame is known to assign to.
+    assigned: set[int] = field(default_factory=set)
+    steps: int = 0
+    programs: dict[types.CodeType, Any] = field(default_factory=dict)
+
+
+class Walk:
+    def __init__(self, task: Task, choices: dict[Hashable, bool]) -> None:
+        self.task = task
+        self.cursor = Cursor(task.frame.graph, task.regions)
+        # The first touch of each tensor and module, by id, and of each integer, by path.
+        self.touched: dict[Hashable, Lazy] = {}
+        self.calls: list[LayerCall] = []
+        # The ids of modules that the code assigns to, and of the tensors that it replaces.
+        self.changed: set[int] = set()
+        # The ids of input tensors whose size the code reads.
+        self.measured: set[int] = set()
+        # The way taken at each branch that the walk cannot decide.
+        self.choices = dict(choices)
+        # Why the order may be wrong, where that showed, and how many touches came before.
+        self.doubt: tuple[str, types.CodeType, int, int] | None = None
+        self.completed = False
+        self.globals: dict[tuple[int, str], Any] = {}
+        self.cells: dict[int, Cell] = {}
+        self.frames: list[Any] = []
+        self.in_subgraph = False
+        self._known: dict[int, tuple[Any, Any]] = {}
+
+    @property
+    def depth(self) -> int:
+        return len(self.frames)
+
+    def tick(self) -> None:
+        self.task.steps += 1
+        if self.task.steps > MAX_STEPS:
+            raise Exhausted(f"it takes more than {MAX_STEPS:,} steps")
+
+    def suspect(self, reason: str, since: int | None = None) -> None:
+        """From here on, or from touch number `since`, the order is not certain."""
+        code = self.task.frame.code
+        where = (self.frames[-1].code, self.frames[-1].line) if self.frames else (code, code.co_firstlineno)
+        self.doubt = self.doubt or (reason, *where, len(self.touched) if since is None else since)
+
+    def load(self, live: Any, path: Path | None = None, owned: bool = False) -> Any:
+        """A live value, untouched. An integer waits too, as it may be an input."""
+        if type(live) in CONSTANTS and (type(live) is not int or path is None):
+            return live
+        return Lazy(live, path, owned)
+
+    def adopt(self, live: Any, path: Path | None = None) -> Any:
+        """A live class or function, ready for use."""
+        return self.touch(self.load(live, path))
+
+    def touch(self, value: Any) -> Any:
+        if type(value) is not Lazy:
+            return value
+        if type(value.live) is int:
+            self.touched.setdefault(str(value.path), value)
+            return value.live
+        if id(value.live) not in self._known:
+            self._known[id(value.live)] = value.live, self._open(value)
+        return self._known[id(value.live)][1]
+
+    def tensors(self, values: Iterable[Any]) -> Iterator[Tensor]:
+        """Touch the values and their items, depth first, as far as the caller iterates."""
+        for value in values:
+            value = self.touch(value)
+            if type(value) is Object:
+                value = value.content
+            if type(value) is Tensor:
+                yield value
+            elif type(value) in (list, tuple):
+                yield from self.tensors(value)
+            elif type(value) is dict:
+                yield from self.tensors(value.values())
+            elif type(value) is slice:
+                yield from self.tensors((value.start, value.stop, value.step))
+
+    def settle(self, value: Any) -> Any:
+        """The value with nothing untouched left in it."""
+        value = self.touch(value)
+        if type(value) is Object and value.content is not MISSING:
+            value = value.content
+        if type(value) in (list, tuple):
+            return type(value)(map(self.settle, value))
+        if type(value) is dict:
+            return {key: self.settle(item) for key, item in value.items()}
+        return value
+
+    def _open(self, lazy: Lazy) -> Any:
+        live, cls = lazy.live, type(lazy.live)
+        if is_a(live, torch.Tensor) or (_static.home(cls) == "numpy" and hasattr(cls, "__array__")):
+            self.touched[id(live)] = lazy
+            node = self.task.inputs.get(id(live))
+            return Tensor(node, live if node is None else example_of(node), lazy)
+        if cls is slice:
+            return slice(*(self.adopt(part) for part in (live.start, live.stop, live.step)))
+        if cls in (set, frozenset):
+            return cls(map(self.adopt, live))
+        if cls in _ITERATORS:  # `__reduce__` shows what is left without consuming it.
+            _, (sequence,), *start = live.__reduce__()
+            left = sequence[start[0] or 0 :] if start else sequence
+            return iter(self.touch(self.load(left, lazy.path, lazy.owned)))
+        content = self._content(lazy)
+        if cls in (list, tuple, dict, collections.deque):
+            return content
+        owned = lazy.owned
+        if is_a(live, nn.Module):
+            self.touched[id(live)] = lazy
+            owned = not is_sharded(live)
+        return Object(cls, live, lazy.path, owned, content)
+
+    def _content(self, lazy: Lazy) -> Any:
+        live = lazy.live
+        for base in (str, int, float):
+            if is_a(live, base):
+                return base.__getnewargs__(live)[0]
+        items = {
+            self.adopt(key): self.load(item, lazy.path and item_path(lazy.path, live, key), lazy.owned)
+            for key, item in _static.entries(live)
+        }
+        if is_a(live, dict):
+            return items
+        if is_a(live, collections.deque):
+            return collections.deque(items.values(), _static.stored(live, "maxlen"))
+        return next((base(items.values()) for base in (list, tuple) if is_a(live, base)), MISSING)

@@ -1,0 +1,160 @@
+"""Tensor operations. None is computed: its result is read from the node that Dynamo made of it."""
+
+from __future__ import annotations
+
+import operator
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .. import _static
+from .._dynamo.describe import example_of, hint
+from .._paths import Path
+from . import calls, rules
+from .cursor import Cursor
+from .state import Walk
+from .values import UNKNOWN, Bound, Model, Object, Raised, Tensor, natively
+
+_FACTS = {"dtype", "device", "layout", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta"}
+_FACTS |= {"is_sparse", "is_nested", "is_quantized", "is_leaf", "is_mkldnn"}
+_SIZE_QUERIES = {"size", "numel", "nelement", "stride"}
+QUERIES = _SIZE_QUERIES | {"dim", "ndimension", "is_contiguous", "is_floating_point"}
+QUERIES |= {"is_complex", "element_size"}
+
+
+def attribute(walk: Walk, tensor: Tensor, name: str) -> Any:
+    if name == "shape":
+        return method(walk, "size", tensor)
+    if name in _FACTS:
+        return getattr(tensor.example, name, UNKNOWN)
+    if origin := tensor.origin:
+        own = _static.instance_dict(origin.live)
+        if name in own or (name == "grad" and origin.live.is_leaf):
+            path = origin.path and Path(origin.path, "attr", name)
+            live = _static.stored(origin.live, name)
+            return rules.load_global_or_attribute(walk, walk.load(live, path, origin.owned))
+    cls = type(origin.live) if origin else torch.Tensor
+    found = _static.class_attribute(cls, name)
+    if found is _static.MISSING:
+        if origin and _static.inherits(cls, torch.Tensor):
+            raise Raised(AttributeError)
+        return UNKNOWN
+    if type(found) in (types.GetSetDescriptorType, property):
+        node = _claim(walk, "_get_data_attr" if name == "data" else "getattr", [tensor])
+        return UNKNOWN if node is None else from_node(node)
+    return Bound(Model(method), (name, tensor))
+
+
+def method(walk: Walk, name: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    operands = rules.graph_operation(walk, [tensor, *args], kwargs)
+    if name in QUERIES:
+        return _query(walk, name, tensor, walk.settle(args), walk.settle(kwargs))
+    if name in ("item", "tolist"):
+        return UNKNOWN
+    result = apply(walk, name, operands)
+    if name.endswith("_") and type(result) is Tensor:
+        result.origin, result.example = tensor.origin, tensor.example
+    return result
+
+
+def _query(walk: Walk, name: str, tensor: Tensor, args: Any, kwargs: Any) -> Any:
+    example = tensor.example
+    if tensor.origin and name in _SIZE_QUERIES:
+        walk.measured.add(id(tensor.origin.live))
+    if not isinstance(example, torch.Tensor) or example.is_nested:
+        return UNKNOWN
+    # Asking a symbolic tensor could add guards, so a stand-in with this call's sizes answers.
+    sizes = [hint(size) for size in example.shape]
+    if None in sizes:
+        shape = tuple(UNKNOWN if size is None else size for size in sizes)
+        whole = {"size": shape, "dim": len(shape)}.get(name, UNKNOWN)
+        return natively(operator.getitem, whole, *args) if args else whole
+    if name == "size" and not kwargs:
+        return natively(operator.getitem, sizes, *args) if args else torch.Size(sizes)
+    strides = [hint(stride) for stride in example.stride()]
+    stand_in = torch.empty_strided(sizes, strides, dtype=example.dtype, device="meta")
+    return natively(getattr(stand_in, name), *args, **kwargs)
+
+
+def operate(walk: Walk, name: str, values: Sequence[Any]) -> Any:
+    operands = rules.graph_operation(walk, values, {})
+    if not operands:  # Unknown numbers, or the results of operations that the walk lost sight of.
+        return UNKNOWN
+    result = apply(walk, name, operands, values[1] if name == "getitem" else None)
+    if name[0] == "i" and name != "invert" and type(values[0]) is type(result) is Tensor:
+        result.origin = values[0].origin
+    return result
+
+
+def apply(walk: Walk, name: str, operands: list[Tensor], index: Any = None) -> Any:
+    node = _claim(walk, name, operands, index)
+    if node is not None:
+        return from_node(node)
+    if name != "setitem" and not walk.cursor.finished:
+        walk.cursor.misses += 1
+    return Tensor()
+
+
+def _claim(walk: Walk, name: str, operands: list[Tensor], index: Any = None) -> Any:
+    node = walk.cursor.claim(name, operands, index)
+    for operand in operands:
+        if operand.via and node is not None:
+            operand.via.users.append(node)
+    return node
+
+
+def from_node(node: fx.Node) -> Any:
+    example = example_of(node)
+    if not isinstance(example, (tuple, list)):
+        return Tensor(node, example) if isinstance(example, torch.Tensor) else example_constant(example)
+    picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    return from_result(example, [picks.get(index, item) for index, item in enumerate(example)])
+
+
+def example_constant(example: Any) -> Any:
+    return None if example is None else UNKNOWN
+
+
+def from_result(like: Any, items: Sequence[Any]) -> Any:
+    """The walk's value for a tuple of results, of which the used ones are nodes."""
+    values = tuple(
+        from_node(item)
+        if isinstance(item, fx.Node)
+        else from_result(item, item)
+        if isinstance(item, (tuple, list))
+        else Tensor(None, item)
+        if isinstance(item, torch.Tensor)
+        else example_constant(item)
+        for item in items
+    )
+    return Object(type(like), content=values) if _static.field_names(type(like)) else values
+
+
+def higher_order(walk: Walk, name: str, bodies: Sequence[Any], args: Any, kwargs: Any) -> Any:
+    """Walk functions that Dynamo traced as subgraphs of one node, as for `cond`."""
+    node = walk.cursor.claim(name)
+    if node is None:  # This release traced it in line.
+        return calls.call(walk, bodies[0], list(args), kwargs)
+    owner = node.graph.owning_module
+    parts = [getattr(owner, a.target) for a in node.all_input_nodes if a.op == "get_attr"]
+    graphs = [part.graph for part in parts if isinstance(part, fx.GraphModule)]
+    outer = walk.cursor, walk.in_subgraph
+    try:
+        for body, graph in zip(bodies, graphs, strict=False):
+            walk.cursor, walk.in_subgraph = Cursor(graph), True
+            result = calls.call(walk, body, list(args), kwargs)
+            outer[0].misses += walk.cursor.mismatch
+    finally:
+        walk.cursor, walk.in_subgraph = outer
+    # The subgraph's nodes mean nothing outside it. Its outputs stand for them.
+    (returned,) = next(iter(reversed(graph.nodes))).args
+    outside = from_node(node)
+    pairs = zip(*(v if isinstance(v, (tuple, list)) else [v] for v in (returned, outside)), strict=False)
+    nodes = {inner: value.node for inner, value in pairs if type(value) is Tensor}
+    for tensor in walk.tensors([result]):
+        if tensor.node is not None and tensor.node.graph is graph:
+            tensor.node = nodes.get(tensor.node)
+    return result

@@ -1,0 +1,79 @@
+"""Replay a traced frame under torch 2.3's rules, to learn in which order 2.3 met its inputs."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+
+import torch
+
+from .._paths import Path
+from .machine import Machine
+from .state import Task, Walk
+from .values import Ended, Exhausted, Function, Lost, Raised
+
+MAX_ATTEMPTS = 32
+
+
+def walk(task: Task) -> Walk:
+    """The walk that fits the graph best. Its `doubt` says why its order may not be 2.3's.
+
+    A branch on something that the walk cannot compute is tried both ways.
+    """
+    with torch._C.DisableTorchFunction():
+        first = _attempt(task, {})
+        if assigned := {key for key in first.changed if key in first.touched}:
+            task.assigned = assigned  # 2.3 too started again when it met such an assignment.
+            first = _attempt(task, {})
+        attempts = [first]
+        untried = deque(_alternatives(first, 0))
+        while untried and len(attempts) < MAX_ATTEMPTS:
+            choices = untried.popleft()
+            attempts.append(_attempt(task, choices))
+            if _misfit(attempts[-1]) < min(map(_misfit, attempts[:-1])):
+                untried.clear()
+            untried.extend(_alternatives(attempts[-1], len(choices)))
+    best = min(attempts, key=_misfit)
+    for rival in attempts:
+        if _misfit(rival) == _misfit(best) and _order(rival) != _order(best):
+            code, line, _ = next(s for s in best.choices if best.choices[s] != rival.choices.get(s))
+            best.doubt = best.doubt or ("a branch depends on code outside Python", code, line, 0)
+    return best
+
+
+def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
+    walk, frame = Walk(task, choices), task.frame
+    variables = {
+        name: walk.load(value, Path(None, "local", name)) for name, value in frame.locals.items()
+    }
+    # Dynamo renames the hidden argument of a comprehension.
+    variables |= {f".{name[8:]}": variables[name] for name in variables if name.startswith("implicit")}
+    try:
+        result = Machine(walk, Function(frame.code, frame.globals), variables).run()
+        walk.completed = True
+        for tensor in walk.tensors([result]):
+            if tensor.via:
+                tensor.via.users.append(next(iter(reversed(frame.graph.nodes))))
+    except Ended:
+        walk.completed = True
+    except Raised as raised:
+        walk.suspect(f"it seems to raise {raised.args[0].__name__}")
+    except Lost as lost:
+        walk.suspect(str(lost))
+    except Exception as error:  # A flaw of the walk may cost the order, and never the compilation.
+        walk.suspect(f"following it failed with {error!r}")
+    return walk
+
+
+def _alternatives(walk: Walk, given: int) -> list[dict[Hashable, bool]]:
+    """Choices that differ from the walk's at one of the branches that it was not given."""
+    made = list(walk.choices.items())
+    return [dict([*made[:n], (made[n][0], not made[n][1])]) for n in range(given, len(made))]
+
+
+def _order(walk: Walk) -> list[Hashable]:
+    return [key for key in walk.touched if key in walk.task.inputs]
+
+
+def _misfit(walk: Walk) -> tuple[int, int, bool]:
+    return walk.cursor.mismatch, -len(_order(walk)), not walk.completed

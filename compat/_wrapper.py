@@ -1,0 +1,133 @@
+"""The object that Dynamo gets in a backend's place.
+
+It is a plain object, with wrapt at work inside it. Dynamo must never see a proxy: a proxy equals
+its target, so Dynamo would reuse the bare backend's code, and a `__getattr__` crashes some releases.
+"""
+
+from __future__ import annotations
+
+import difflib
+import pkgutil
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from . import _static
+from ._compile import Compiler
+from ._dynamo import backends
+from ._options import Options
+from .errors import BackendError, OptionError
+
+# A new wrapper for each `wrap(b)` would make Dynamo compile again, until it gives up.
+_wrappers: weakref.WeakValueDictionary[Any, Backend] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
+
+
+class Backend:
+    """A backend that receives what torch 2.3 gave it. The original is `__wrapped__`."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, backend: Any, options: Options) -> None:
+        self.__wrapped__, self._options = backend, options
+        self._intercepted = wrapt.FunctionWrapper(backend, Compiler(options))
+        self.__name__ = getattr(backend, "__name__", type(backend).__name__)
+        self.__qualname__ = getattr(backend, "__qualname__", self.__name__)
+        for name in ("__module__", "__doc__", *backends.HOOKS):
+            if hasattr(backend, name):
+                setattr(self, name, getattr(backend, name))
+        for name in backends.INSTANCE_HOOKS:
+            if name in _static.instance_dict(backend):
+                setattr(self, name, getattr(backend, name))
+
+    def __call__(self, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._intercepted(gm, example_inputs, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """A method that was decorated binds as it would have, and is then wrapped again."""
+        if not hasattr(type(self.__wrapped__), "__get__"):
+            return self
+        bound = self._intercepted.__get__(instance, owner).__wrapped__
+        if instance is None and type(self.__wrapped__) is types.FunctionType and self._is_method:
+            return _unbound(self)
+        return wrapper_for(bound, self._options)
+
+    @property
+    def _is_method(self) -> bool:
+        scope = self.__qualname__.rpartition(".")[0]
+        return bool(scope) and not scope.endswith("<locals>")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            type(other) is Backend
+            and self._options == other._options
+            and bool(self.__wrapped__ == other.__wrapped__)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.__name__, self._options.order))
+
+    def __reduce__(self) -> Any:
+        # A decorated function cannot be pickled by its name, which now stands for this object.
+        found: Any = sys.modules.get(self.__module__)
+        for name in self.__qualname__.split("."):
+            found = getattr(found, name, None)
+        return self.__qualname__ if found is self else (wrapper_for, (self.__wrapped__, self._options))
+
+    def __repr__(self) -> str:
+        return f"wrap({self.__qualname__})"
+
+
+def _unbound(method: Backend) -> Callable[..., Any]:
+    """What `Class.method` gives: a function that takes the instance first."""
+
+    def call(instance: Any, *args: Any, **kwargs: Any) -> Any:
+        return method.__get__(instance)(*args, **kwargs)
+
+    return call
+
+
+def wrapper_for(backend: Any, options: Options) -> Backend:
+    if isinstance(backend, str):
+        backend = resolve(backend)
+    if type(backend) is Backend:
+        backend, options = backend.__wrapped__, options.over(backend._options)
+    if not callable(backend) and not isinstance(backend, (classmethod, staticmethod)):
+        raise BackendError(
+            f"Cannot wrap {backend!r}, which is not callable. Pass a backend such as "
+            "`def backend(gm, example_inputs)`, a registered name or 'package.module:attribute'."
+        )
+    # Each access to a method makes a new object.
+    parts = (backend.__func__, backend.__self__) if type(backend) is types.MethodType else (backend,)
+    key = (*map(id, parts), options)
+    with _lock:
+        wrapper = _wrappers.get(key)
+        if wrapper is None:
+            wrapper = _wrappers[key] = Backend(backend, options)
+    return wrapper
+
+
+def resolve(name: str) -> Any:
+    known = backends.registered_names()
+    if name in known:
+        return backends.registered(name)
+    if ":" not in name:
+        near = difflib.get_close_matches(name, known)
+        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
+        raise OptionError(
+            f"No backend is registered as {name!r}. {hint} For another, import the module that "
+            "registers it first, or write 'package.module:attribute'."
+        )
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise OptionError(
+            f"Cannot load the backend {name!r}: {error}. Write it as 'package.module:attribute', "
+            "and check that the package is installed."
+        ) from error

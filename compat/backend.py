@@ -1,0 +1,106 @@
+"""Give a `torch.compile` backend the arguments that torch 2.3 gave it.
+
+`wrap(backend)` stands in for a backend. `from compat.backend import NAME` gives any backend that
+is registered with Dynamo, wrapped. `inputs(gm)` tells a backend what each placeholder is.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, overload
+
+from torch import fx
+
+from . import _recording
+from ._dynamo.describe import placeholders
+from ._graph.permute import INPUT
+from ._options import Floats, Options, Order, Weights
+from ._records import Input
+from ._survey import Survey
+from ._wrapper import Backend, wrapper_for
+from .errors import BackendError, OptionError
+
+__all__ = ["Backend", "Input", "inputs", "wrap"]
+
+_DECORATOR: Any = object()
+
+
+@overload
+def wrap(
+    backend: Callable[..., Any] | str,
+    *,
+    order: Order = ...,
+    weights: Weights = ...,
+    floats: Floats = ...,
+    pins: str | os.PathLike[str] | None = ...,
+    strict: bool = ...,
+    isolate: bool = ...,
+) -> Backend: ...
+
+
+@overload
+def wrap(
+    *,
+    order: Order = ...,
+    weights: Weights = ...,
+    floats: Floats = ...,
+    pins: str | os.PathLike[str] | None = ...,
+    strict: bool = ...,
+    isolate: bool = ...,
+) -> Callable[[Callable[..., Any]], Backend]: ...
+
+
+def wrap(
+    backend: Any = _DECORATOR,
+    *,
+    order: Order = "2.3",
+    weights: Weights = "modules",
+    floats: Floats = "constants",
+    pins: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+    isolate: bool = False,
+) -> Any:
+    """Wrap a backend, so that it receives torch 2.3's arguments. Also a decorator.
+
+    Args:
+        backend: a callable, a name registered with Dynamo, or "package.module:attribute".
+        order: "2.3", "signature" (the function's declaration) or "native" (this torch's).
+        weights: "modules" (`call_module` and `get_attr` nodes), "attributes" (`get_attr` only)
+            or "inputs" (as this torch gives them).
+        floats: "constants", or "inputs" (as this torch gives them).
+        pins: the path of a recording, whose orders win over `order`.
+        strict: raise CompatError instead of warning with CompatWarning.
+        isolate: call the backend outside Dynamo's tracing context, for one that makes its own
+            FakeTensorMode.
+    """
+    recorded = () if pins is None else _recording.read(pins)
+    options = Options(order, weights, floats, recorded, strict, isolate)
+    if backend is _DECORATOR:
+        return functools.partial(wrapper_for, options=options)
+    return wrapper_for(backend, options)
+
+
+def inputs(gm: fx.GraphModule) -> list[Input]:
+    """One record for each placeholder, in order. Call it inside a backend, wrapped or not."""
+    if not isinstance(gm, fx.GraphModule):
+        raise BackendError(
+            f"inputs() got a {type(gm).__name__}. Pass the GraphModule that the backend receives."
+        )
+    noted = [node.meta.get(INPUT) for node in placeholders(gm.graph)]
+    return [item for item in noted if item] if all(noted) else list(Survey(gm).inputs.values())
+
+
+def __getattr__(name: str) -> Backend:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    try:
+        return wrap(name)
+    except OptionError as error:
+        # `from ... import` would replace an AttributeError, and its suggestions with it.
+        caller = sys._getframe(1)
+        importing = dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM"
+        raise (ImportError if importing else AttributeError)(str(error)) from None
