@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 from . import _static
 
 # 2.3 named the members of module containers by how they were reached: "child" by calling a
-# Sequential, "entry" by index or loop, and "sliced" by a slice. A "field" is a named tuple's,
-# with the key (index, name).
+# Sequential, "entry" by index or loop, and "sliced" from a slice, with the key
+# (index, the slice's text, index in it). A "field" is a named tuple's, with the key (index, name).
 Step = Literal["local", "global", "attr", "item", "field", "child", "entry", "sliced"]
 IMPORTED = "__import_"
 
@@ -17,6 +17,10 @@ class Path(NamedTuple):
     base: Path | None
     step: Step
     key: Any
+
+    @property
+    def plain_key(self) -> Any:
+        return self.key[0] if self.step in ("field", "sliced") else self.key
 
     def chain(self) -> list[Path]:
         """Every prefix of the path, shortest first."""
@@ -27,8 +31,10 @@ class Path(NamedTuple):
         if self.base is None:
             return f"{self.step[0].upper()}[{self.key!r}]"
         base = self.base.source()
+        if self.step == "sliced":
+            return f"{base}[{self.key[1]}][{self.key[2]}]"
         if self.step not in ("attr", "child"):
-            return f"{base}[{self.key[0] if self.step == 'field' else self.key!r}]"
+            return f"{base}[{self.plain_key!r}]"
         return f"{base}.{self.key}" if self.key.isidentifier() else f"getattr({base}, {self.key!r})"
 
     def __str__(self) -> str:
@@ -40,7 +46,7 @@ class Path(NamedTuple):
         if self.step == "field":
             return f"{self.base}.{self.key[1]}"
         if self.step not in ("attr", "child"):
-            return f"{self.base}[{self.key!r}]"
+            return f"{self.base}[{self.plain_key!r}]"
         if self.key.isidentifier():
             return f"{self.base}.{self.key}"
         return f"{self.base}[{self.key if self.key.isdigit() else repr(self.key)}]"

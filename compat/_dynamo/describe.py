@@ -80,7 +80,9 @@ def dimensions(example: Any) -> list[Dimension]:
     """The symbols of a fake tensor or integer, in the order in which Dynamo creates them."""
     found: list[tuple[str, int | None, Any]] = [("VALUE", None, example)]
     if isinstance(example, torch.Tensor):
-        found = [("SIZE", axis, size) for axis, size in enumerate(example.shape)]
+        # The tensor that a view is taken from gets its symbols first.
+        found = [("BASE", None, size) for size in getattr(example._base, "shape", ())]
+        found += [("SIZE", axis, size) for axis, size in enumerate(example.shape)]
         if example.layout is torch.strided:
             found += [("STRIDE", axis, stride) for axis, stride in enumerate(example.stride())]
             found.append(("STORAGE_OFFSET", None, example.storage_offset()))

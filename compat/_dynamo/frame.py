@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
+import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import fx
@@ -36,10 +38,24 @@ class Frame:
         is_wrapper = self.globals.get("__name__") == "torch._dynamo.external_utils"
         return self.locals.get("fn") if is_wrapper else None
 
+    def outer_arguments(self) -> tuple[Any, ...] | None:
+        """The positional arguments, if 2.3 would have traced this call from a wrapper.
+
+        It did so for a compiled function without a source file, unless the graph broke in it.
+        """
+        if self.break_line is None and inspect.getsourcefile(self.code) is None:
+            for caller in _callers():
+                if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+                    function = caller.f_locals.get("fn")
+                    if type(function) is FunctionType and function.__code__ is self.code:
+                        return tuple(caller.f_locals.get("args", ()))
+        return None
+
     @property
     def has_side_effects(self) -> bool:
         """Dynamo will repeat changes to Python objects after the graph has run."""
-        return not self.output.side_effects.is_empty()
+        effects = self.output.side_effects
+        return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
 
     @property
     def may_drop_guards(self) -> bool:
@@ -64,14 +80,16 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     """`aot_compile` calls the backend when tracing is over, but still holds what it captured."""
-    caller: FrameType | None = sys._getframe()
-    while caller and caller.f_code.co_name != "aot_compile_fullgraph":
-        caller = caller.f_back
+    caller = next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
     if caller is None:
         return None
     captured = caller.f_locals["graph_capture_output"].output_graph
     code = caller.f_locals["fn"].__code__
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
+
+
+def _callers() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
 
 
 def guard_identity(source: Any) -> None:

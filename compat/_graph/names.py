@@ -23,7 +23,7 @@ def member_name(path: Path) -> str:
     if path.base and path.step in ("child", "entry"):
         text = f"{member_name(path.base)}_{path.key}"
     else:
-        text = str(path.key) if path.step == "sliced" else path.source()
+        text = str(path.key[0]) if path.step == "sliced" else path.source()
         if text[:2] in ("L[", "G[") and text.endswith("]"):
             text = text[2:-1].removeprefix("'").removesuffix("'")
     text = re.sub("[^a-zA-Z0-9]", "_", re.sub(r"\[([0-9]+)]", r"_\1", text))

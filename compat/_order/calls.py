@@ -112,7 +112,6 @@ def _function(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, Any
         return _operation(walk, live, args, kwargs)
     if home in ("torch.nn.functional", "torch.functional") and live.__name__[0] != "_":
         rules.torch_function(walk, args, kwargs)  # An operation to 2.3, whatever this release does.
-    rules.enter_function(walk, args)
     function = _read_function(walk, callee)
     if package != "torch" and package not in sys.stdlib_module_names:
         return _enter(walk, function, args, kwargs)
@@ -175,6 +174,7 @@ def _enter(walk: Walk, function: Function, args: list[Any], kwargs: dict[str, An
 
 def _construct(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, Any]) -> Any:
     cls = callee.live
+    rules.construct(walk, args, kwargs)
     if inherits(cls, BaseException):
         return Object(cls)
     if fields := _static.field_names(cls):

@@ -59,7 +59,7 @@ class Cursor:
 
     @property
     def mismatch(self) -> int:
-        """Nodes that no operation made, and operations that made no node."""
+        """Nodes that no operation made, and operations with no node or with operands swapped."""
         return len(self._open) + self.misses
 
     def calls(self, function: Any) -> bool:
@@ -68,17 +68,19 @@ class Cursor:
 
     def claim(self, name: Hashable, operands: Iterable[Tensor] = (), index: Any = None) -> Any:
         """The next node with this name, or layer id, that takes the operands. Else None."""
-        known = [t.node for t in operands if t.node is not None and t.node.graph is self.graph]
-        queue = self._waiting.get((name, known[0]) if known else name, ())
+        known = {t.node: None for t in operands if t.node and t.node.graph is self.graph}
+        queue = self._waiting.get((name, next(iter(known))) if known else name, ())
         while queue and queue[0] not in self._open:
             queue.popleft()
         for node in queue:
+            taken = [operand for operand in node.all_input_nodes if operand in known]
             if (
                 node in self._open
-                and set(known).issubset(node.all_input_nodes)
+                and len(taken) == len(known)
                 # Dynamo drops indexing whose result is unused.
                 and (type(index) is not int or type(node.args[1]) is not int or node.args[1] == index)
             ):
+                self.misses += taken != list(known)
                 if (position := self._open.pop(node)) > self._reached:
                     self._reached, self.latest = position, node
                 return node

@@ -93,6 +93,8 @@ def _getattr(walk: Walk, target: Any, name: Any, default: Any = MISSING) -> Any:
 
 
 def _hasattr(walk: Walk, target: Any, name: Any) -> Any:
+    if type(target) is Object and _static.stored(target.live, name) is not MISSING:
+        return True  # Without touching it.
     absent = object()
     found = _getattr(walk, target, name, absent)
     return UNKNOWN if found is UNKNOWN else found is not absent

@@ -73,8 +73,9 @@ def _store(module: Object, name: str) -> Any:
     return _static.instance_dict(module.live).get(name, {})
 
 
-def _member(walk: Walk, module: Object, name: str, step: Step = "entry") -> Any:
-    key = int(name) if name.isdigit() and step != "child" and not _is_keyed(module) else name
+def _member(walk: Walk, module: Object, name: str, step: Step, key: Any) -> Any:
+    if module.live is MISSING:  # A slice, whose members are known.
+        return module.fields[name]
     path = module.path and Path(module.path, step, key)
     return walk.touch(walk.load(_static.stored(module.live, name), path, module.owned))
 
@@ -84,52 +85,58 @@ def _is_keyed(module: Object) -> bool:
 
 
 def _names(module: Object) -> list[str]:
+    if module.live is MISSING:
+        return list(module.fields)
     holds_weights = inherits(module.cls, nn.ParameterList, nn.ParameterDict)
     return list(_store(module, "_parameters" if holds_weights else "_modules"))
 
 
 def _members(walk: Walk, module: Object, step: Step = "entry") -> dict[str, Any]:
-    if module.live is MISSING:  # A slice.
-        return module.fields
-    return {name: _member(walk, module, name, step) for name in _names(module)}
+    return {
+        name: _member(walk, module, name, step, name if step == "child" else index)
+        for index, name in enumerate(_names(module))
+    }
 
 
 def _in_sequence(walk: Walk, module: Object, value: Any) -> Any:
-    for name in list(module.fields) if module.live is MISSING else _names(module):
-        child = module.fields.get(name) or _member(walk, module, name, "child")
-        value = calls.call(walk, child, [value], {})
+    for name in _names(module):
+        value = calls.call(walk, _member(walk, module, name, "child", name), [value], {})
     return value
 
 
 def _item(walk: Walk, module: Object, key: Any) -> Any:
-    key = walk.touch(key)
-    names = list(module.fields) if module.live is MISSING else _names(module)
+    key, names = walk.touch(key), _names(module)
     chosen = key if _is_keyed(module) else natively(operator.getitem, names, key)
     if type(chosen) is str:
-        return module.fields.get(chosen) or _member(walk, module, chosen)
+        return _member(walk, module, chosen, "entry", key)
     if type(chosen) is not list:
         raise Lost("it indexes a module container with an unknown value")
-    members = {n: module.fields.get(n) or _member(walk, module, n, "sliced") for n in chosen}
+    members = {
+        name: _member(walk, module, name, "sliced", (names.index(name), repr(key), index))
+        for index, name in enumerate(chosen)
+    }
     return Object(module.cls, fields=members)
 
 
-def _descend(walk: Walk, module: Object, store: str, recurse: Any) -> Iterator[tuple[str, Any]]:
-    """What `named_parameters`, `named_buffers` and `named_modules` list, repeats included."""
+def _descend(live: nn.Module, path: Path | None, store: str, recurse: Any) -> Iterator[Any]:
+    """The name, value and path of all that `named_parameters` and its like list, with repeats."""
+    own = _static.instance_dict(live)
     if store == "_modules":
-        yield "", module
+        yield "", live, path
     else:
-        yield from ((name, attributes.get(walk, module, name)) for name in _store(module, store))
-    for name in _store(module, "_modules") if recurse else ():
-        if (child := _member(walk, module, name, "child")) is not None:
-            for inner, value in _descend(walk, child, store, recurse):
-                yield f"{name}.{inner}".rstrip("."), value
+        yield from ((k, v, path and Path(path, "child", k)) for k, v in own[store].items())
+    for name, child in own["_modules"].items() if recurse else ():
+        if child is not None:
+            for inner, *found in _descend(child, path and Path(path, "child", name), store, recurse):
+                yield f"{name}.{inner}".rstrip("."), *found
 
 
 def _listing(store: str, named: bool) -> Model:
     def listing(walk: Walk, module: Object, *args: Any, recurse: Any = True, **_: Any) -> Any:
+        recurse = args[0] if args and not named else recurse
         first: dict[Any, str] = {}
-        for name, value in _descend(walk, module, store, args[0] if args and not named else recurse):
-            first.setdefault(value, name)
+        for name, live, path in _descend(module.live, module.path, store, recurse):
+            first.setdefault(walk.touch(walk.load(live, path, module.owned)), name)
         first.pop(None, None)
         return iter([(name, value) if named else value for value, name in first.items()])
 
@@ -146,7 +153,7 @@ METHODS = {
     "__setattr__": Model(lambda walk, *args: attributes.overwrite(walk, *args)),
     "register_buffer": Model(lambda walk, *args, **_: attributes.overwrite(walk, *args[:3])),
     "__getitem__": Model(_item),
-    "__len__": Model(lambda walk, m: len(m.fields if m.live is MISSING else _names(m))),
+    "__len__": Model(lambda walk, m: len(_names(m))),
     "__contains__": Model(lambda walk, m, key: protocols.contains(walk, _names(m), key)),
     "__iter__": Model(lambda w, m: iter(_names(m) if _is_keyed(m) else _members(w, m).values())),
     "keys": Model(lambda walk, module: _names(module)),

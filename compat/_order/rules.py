@@ -39,8 +39,13 @@ def graph_operation(walk: Walk, args: Any, kwargs: dict[str, Any]) -> list[Tenso
     return list(walk.tensors([*args, *kwargs.values()]))
 
 
+def construct(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """Calling a class: in writing order, items too, up to the first that is not a constant."""
+    walk.is_constant([*args, *kwargs.values()])
+
+
 def torch_function(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Up to the first tensor wherever it is, then the positional arguments, then the rest."""
-    next(walk.tensors([*args, *kwargs.values()]), None)
+    """As for a class, then the positional arguments themselves, then all the rest."""
+    construct(walk, args, kwargs)
     operands(walk, *args)
     return graph_operation(walk, args, kwargs)

@@ -73,7 +73,7 @@ class Declaration:
             stores = [own.get(store, {}) for store in _static.MODULE_STORES]
             keys = [key for key, _ in _static.entries(holder)] or [k for s in (*stores, own) for k in s]
             self._positions[id(holder)] = {key: n for n, key in enumerate(keys)}
-        key = path.key[0] if path.step == "field" else path.key
+        key = path.plain_key
         return key if type(key) is int and not _static.is_a(holder, dict) else self._positions[id(holder)].get(key, 0), str(key)
 
     def _value(self, path: Path) -> Any:
@@ -82,10 +82,10 @@ class Declaration:
                 scope = self._frame and (self._frame.locals if path.step == "local" else self._frame.globals)
                 found = (scope or {}).get(path.key)
             elif path.step in ("item", "field"):
-                key = path.key[0] if path.step == "field" else path.key
+                key = path.plain_key
                 found = dict(_static.entries(self._value(path.base))).get(key)
             else:
-                found = _static.stored(self._value(path.base), str(path.key))
+                found = _static.stored(self._value(path.base), str(path.plain_key))
             self._values[path] = found
         return self._values[path]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -130,6 +131,17 @@ class Walk:
                 yield from self.tensors(value.values())
             elif type(value) is slice:
                 yield from self.tensors((value.start, value.stop, value.step))
+
+    def is_constant(self, value: Any) -> bool:
+        """Touches the value and its items as far as it takes to tell."""
+        value = self.touch(value)
+        if type(value) is Object:
+            if _static.field_names(value.cls):
+                return self.is_constant(value.content)
+            return _static.inherits(value.cls, type, enum.Enum, types.FunctionType)
+        if type(value) in (list, tuple, dict):
+            return all(map(self.is_constant, value.values() if type(value) is dict else value))
+        return type(value) in CONSTANTS or type(value) is slice
 
     def settle(self, value: Any) -> Any:
         """The value with nothing untouched left in it."""

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 import torch
 
 from .._paths import Path
+from . import rules
 from .machine import Machine
 from .state import Task, Walk
 from .values import Ended, Exhausted, Function, Lost, Raised
@@ -20,7 +21,7 @@ def walk(task: Task) -> Walk:
 
     A branch on something that the walk cannot compute is tried both ways.
     """
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunctionSubclass():
         first = _attempt(task, {})
         if assigned := {key for key in first.changed if key in first.touched}:
             task.assigned = assigned  # 2.3 too started again when it met such an assignment.
@@ -49,6 +50,10 @@ def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
     # Dynamo renames the hidden argument of a comprehension.
     variables |= {f".{name[8:]}": variables[name] for name in variables if name.startswith("implicit")}
     try:
+        if (outer := frame.outer_arguments()) is not None:
+            rules.operands(walk, *(variables.get(name) for name in frame.code.co_freevars))
+            first = variables.get(frame.code.co_varnames[0]) if outer else None
+            rules.enter_function(walk, [first if frame.code.co_argcount or not outer else walk.touch(first)[0]])
         result = Machine(walk, Function(frame.code, frame.globals), variables).run()
         walk.completed = True
         for tensor in walk.tensors([result]):
