@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import _static
 from ._dynamo.describe import Slot, expression
 from ._dynamo.frame import guard_identity, guard_integer, guard_value
-from ._dynamo.regions import is_sharded
+from ._dynamo.regions import called_module, is_sharded
 from ._dynamo.sources import root_of
 from ._folding import Folder, Unfoldable
 from ._graph import floats
@@ -62,6 +62,8 @@ class Binder:
                 self.held.add(slot)
         if options.weights == "modules":
             self._fold(loose)
+            methods = (node for node in survey.graph.nodes if node.op == "call_method")
+            self.layout.forwards = {n.name: t for n in methods if (t := called_module(n))}
         if self.layout.weights or self.layout.folds:
             self.layout.modules = {k: self.survey.named(p) for k, p in survey.module_paths().items()}
         return self.held

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -49,11 +50,14 @@ class Trace(TorchDispatchMode):
         super().__init__()
         self.operators: list[Any] = []
         self._numbers: dict[int, tuple[str, torch.Tensor]] = {}
+        self._count = itertools.count()
         self.number(given)
 
     def number(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._numbers.setdefault(id(value), (f"%{len(self._numbers)}", value))[0]
+            if id(value) not in self._numbers:
+                self._numbers[id(value)] = f"%{next(self._count)}", value
+            return self._numbers[id(value)][0]
         if isinstance(value, (tuple, list)):
             return [self.number(item) for item in value]
         return expression(value)
@@ -61,6 +65,9 @@ class Trace(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if result is None or isinstance(result, (torch.Tensor, tuple, list)):
+        if func is torch.ops.aten.clone.default and kwargs:
+            # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.
+            self._numbers[id(result)] = self.number(args[0]), result
+        elif result is None or isinstance(result, (torch.Tensor, tuple, list)):
             self.operators.append((func, self.number([args, list(kwargs.items()), result])))
         return result

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .. import _static
 from .describe import is_scalar
@@ -36,6 +37,18 @@ def has_hooks(module: nn.Module) -> bool:
 
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+
+
+def called_module(node: fx.Node) -> str | None:
+    """The target of the layer that the node calls. 2.4 calls `forward` on a parametrized one."""
+    if node.op == "call_module":
+        return str(node.target)
+    if node.op == "call_method" and node.target == "forward":
+        receiver: Any = node.args[0]
+        layer = getattr(node.graph.owning_module, str(receiver.target), None)
+        if isinstance(layer, nn.Module) and is_parametrized(layer) and not has_hooks(layer):
+            return str(receiver.target)
+    return None
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -117,8 +130,9 @@ class Layers:
 def _split_calls(region: Region) -> list[Region]:
     """Cut back-to-back calls of one layer apart: by the calling line, then by repetition."""
 
-    def caller(node: fx.Node) -> str:
-        return str(node.stack_trace).replace("\\", "/").partition("/torch/nn/")[0]
+    def caller(node: fx.Node) -> list[str]:
+        lines = str(node.stack_trace).replace("\\", "/").splitlines()
+        return list(itertools.takewhile(lambda line: "/torch/nn/" not in line, lines))
 
     calls = []
     for _, group in itertools.groupby(region.nodes, caller):

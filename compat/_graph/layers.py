@@ -18,6 +18,12 @@ def fold(graph: fx.Graph, nodes: dict[str, fx.Node], layout: Layout, members: Me
     for call in layout.folds:
         if call.nodes:
             _replace(call, graph, nodes, members)
+    for name, target in layout.forwards.items():
+        node = nodes[name]
+        receiver = node.all_input_nodes[0]
+        node.op, node.target, node.args = "call_module", target, node.args[1:]
+        if not receiver.users:
+            graph.erase_node(receiver)
 
 
 def _insert_silent(

@@ -63,6 +63,8 @@ class Layout:
     # The value of each float placeholder that became a constant.
     floats: dict[str, float] = field(default_factory=dict)
     folds: list[Fold] = field(default_factory=list)
+    # `call_method` nodes that become a call of the layer with this target.
+    forwards: dict[str, str] = field(default_factory=dict)
     # The paths of modules by id, for `nn_module_stack`.
     modules: dict[int, Path] = field(default_factory=dict)
 
@@ -72,4 +74,4 @@ class Layout:
 
     @property
     def keeps_graph(self) -> bool:
-        return self.keeps_arguments and not (self.renamed or self.constants or self.folds)
+        return self.keeps_arguments and not (self.renamed or self.constants or self.folds or self.forwards)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from .._dynamo.describe import is_scalar
-from .._dynamo.regions import Region
+from .._dynamo.regions import Region, called_module
 from .values import Tensor
 
 
@@ -41,8 +41,8 @@ class Cursor:
         name: Hashable = name_of(node.target)
         if node in self.regions:
             name = id(self.regions[node].layer)
-        elif node.op == "call_module":
-            name = id(self.graph.owning_module.get_submodule(node.target))  # type: ignore[union-attr,arg-type]
+        elif target := called_module(node):
+            name = id(self.graph.owning_module.get_submodule(target))  # type: ignore[union-attr]
         elif is_scalar(node) or "example_value" not in node.meta or _is_unpacking(node):
             return
         else:
