@@ -7,11 +7,9 @@ that holds weights or constants is right only while the guards installed here ho
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -45,8 +43,12 @@ class Binder:
         """Fill in the layout. Returns the slots that are no longer inputs."""
         survey, options = self.survey, self.options
         tensors = [slot for slot in survey.slots if slot.role == "tensor" and slot.place.path]
-        weights = [slot for slot in tensors if survey.is_owned(slot) and options.weights != "inputs"]
-        numbers = [slot for slot in survey.slots if slot.role == "float" and self._is_constant(slot)]
+        weights = [
+            slot for slot in tensors if survey.is_owned(slot) and options.weights != "inputs"
+        ]
+        numbers = [
+            slot for slot in survey.slots if slot.role == "float" and self._is_constant(slot)
+        ]
         if not (survey.frame and survey.frame.output and survey.walk):
             if weights or numbers:
                 self.complain(
@@ -65,7 +67,9 @@ class Binder:
             methods = (node for node in survey.graph.nodes if node.op == "call_method")
             self.layout.forwards = {n.name: t for n in methods if (t := called_module(n))}
         if self.layout.weights or self.layout.folds:
-            self.layout.modules = {k: self.survey.named(p) for k, p in survey.module_paths().items()}
+            self.layout.modules = {
+                k: self.survey.named(p) for k, p in survey.module_paths().items()
+            }
         return self.held
 
     def install_guards(self) -> None:
@@ -148,7 +152,9 @@ class Binder:
     def _bind_weight(self, slot: Slot) -> None:
         path = self.survey.path(slot.key, slot.place.path)
         assert path
-        self.layout.weights[slot.node.name] = Weight(slot.value, slot.source, self.survey.named(path))
+        self.layout.weights[slot.node.name] = Weight(
+            slot.value, slot.source, self.survey.named(path)
+        )
 
     def _fold(self, loose: set[Slot]) -> None:
         survey, walk, frame = self.survey, self.survey.walk, self.survey.frame
@@ -168,12 +174,16 @@ class Binder:
         for call in walk.calls if survey.is_complete else ():
             if call.region is None and (source := layers.source(call.layer)):
                 try:
-                    self.layout.folds.append(folder.fold_silent(call, source, path_of(call.layer), silent))
+                    self.layout.folds.append(
+                        folder.fold_silent(call, source, path_of(call.layer), silent)
+                    )
                 except Unfoldable as reason:
                     failures.append((path_of(call.layer), reason))
         calls = {call.region.nodes[-1].name: call for call in walk.calls if call.region}
         for region in walk.task.regions if is_whole else layers.regions(survey.graph):
-            slots = [self.slots[n] for n in folder.weights(region.layer).values() if n in self.slots]
+            slots = [
+                self.slots[n] for n in folder.weights(region.layer).values() if n in self.slots
+            ]
             try:
                 if region.source is None or any(s in loose or not s.place.path for s in slots):
                     raise Unfoldable("it or its weights change from call to call")

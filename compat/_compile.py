@@ -64,7 +64,11 @@ class Compiler:
             if graphs.is_compiled_autograd(example_inputs):
                 layout = _unchanged(gm)
                 text = "compiled autograd fixes the order of its inputs, so its graph is passed on as it is"
-                problems = [] if RELEASE.is_reference or self.options.order == "native" else [Problem(text)]
+                problems = (
+                    []
+                    if RELEASE.is_reference or self.options.order == "native"
+                    else [Problem(text)]
+                )
             else:
                 planner = Planner(gm, survey, self.options)
                 layout, problems = planner.plan(), planner.problems
@@ -84,7 +88,9 @@ class Compiler:
         self._layouts[gm] = layout, subject
         return rebuilt, layout, subject
 
-    def _report(self, subject: _observe.Subject, problem: Problem, cause: Exception | None = None) -> None:
+    def _report(
+        self, subject: _observe.Subject, problem: Problem, cause: Exception | None = None
+    ) -> None:
         file, line = (problem.code.co_filename, problem.line) if problem.code else subject.place
         inner = f"in {problem.code.co_name}, " if problem.code else ""
         message = f"{subject.name} ({inner}{file}, line {line}): {problem.text}."

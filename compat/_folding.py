@@ -58,7 +58,9 @@ class Folder:
         nodes = {indices: call.region.nodes[at] for at, indices in proof.parts.items()}
         return _rebuilt(proof.result, nodes)
 
-    def fold(self, region: Region, call: LayerCall | None, path: Path, silent: dict[Any, str]) -> Fold:
+    def fold(
+        self, region: Region, call: LayerCall | None, path: Path, silent: dict[Any, str]
+    ) -> Fold:
         """`silent` names the calls of layers without nodes, whose results may be arguments."""
         (args, kwargs), proof = self._search(region, call)
         inside = set(region.nodes)
@@ -70,7 +72,9 @@ class Folder:
                 results[node.name] = proof.parts[at]
         proposed: list[Tensor] = []
         map_aggregate((call.args, call.kwargs) if call else (), proposed.append)
-        through = {t.node.name: silent[t.via] for t in proposed if type(t) is Tensor and t.via in silent}
+        through = {
+            t.node.name: silent[t.via] for t in proposed if type(t) is Tensor and t.via in silent
+        }
         args, kwargs = fx.map_arg((args, kwargs), lambda n: Use(through.get(n.name, n.name)))
         examples = {indices: example_of(region.nodes[at]) for at, indices in proof.parts.items()}
         layer = region.layer
@@ -110,8 +114,13 @@ class Folder:
         modules = list(layer.modules())
         if has_global_hooks() or any(map(has_hooks, modules)):
             raise Unfoldable("its hooks would run twice")
-        functions = [value for module in modules for value in vars(module).values() if callable(value)]
-        if not all(map(_static.from_torch, [*modules, *functions])) and self._frame.has_side_effects:
+        functions = [
+            value for module in modules for value in vars(module).values() if callable(value)
+        ]
+        if (
+            not all(map(_static.from_torch, [*modules, *functions]))
+            and self._frame.has_side_effects
+        ):
             raise Unfoldable("it holds code of yours, whose side effects could run twice")
 
     def _proposal(self, call: LayerCall) -> Any:

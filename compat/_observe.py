@@ -82,7 +82,11 @@ def _received(subject: Subject, gm: fx.GraphModule, layout: Layout) -> Received:
 
 def _rows(received: Received, layout: Layout) -> tuple[Row, ...]:
     kept = {name: position for position, name in enumerate(layout.order)}
-    layers = {id(t): fold.path for fold in layout.folds for t in (*fold.layer.parameters(), *fold.layer.buffers())}
+    layers = {
+        id(t): fold.path
+        for fold in layout.folds
+        for t in (*fold.layer.parameters(), *fold.layer.buffers())
+    }
     rows = []
     for position, (name, item) in enumerate(layout.inputs.items()):
         if name in kept:
@@ -90,7 +94,11 @@ def _rows(received: Received, layout: Layout) -> tuple[Row, ...]:
         elif weight := layout.weights.get(name):
             layer, target = layers.get(id(weight.tensor)), member_name(weight.path)
             is_inside = layer and target not in received.attributes
-            becomes = f"attribute of layer {member_name(layer)}" if layer and is_inside else f"attribute {target}"
+            becomes = (
+                f"attribute of layer {member_name(layer)}"
+                if layer and is_inside
+                else f"attribute {target}"
+            )
         elif type(value := layout.floats.get(name, layout.constants.get(name))) is Use:
             becomes = f"same as {layout.inputs[value.name].path}"
         else:

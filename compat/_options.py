@@ -24,12 +24,18 @@ class Options:
 
     def __post_init__(self) -> None:
         flag = (False, True)
-        choices = {"order": get_args(Order), "weights": get_args(Weights), "floats": get_args(Floats)}
+        choices = {
+            "order": get_args(Order),
+            "weights": get_args(Weights),
+            "floats": get_args(Floats),
+        }
         for name, allowed in (choices | {"strict": flag, "isolate": flag}).items():
             value = getattr(self, name)
             if type(value) is not type(allowed[0]) or value not in allowed:
                 listed = ", ".join(map(repr, allowed))
-                raise OptionError(f"{name}={value!r} is not an option of wrap. Use one of {listed}.")
+                raise OptionError(
+                    f"{name}={value!r} is not an option of wrap. Use one of {listed}."
+                )
 
     def over(self, inner: Options) -> Options:
         """These options, with those of `inner` for any that is left at its default."""

@@ -17,7 +17,7 @@ from ._graph.layout import Layout
 from ._options import Options
 from ._order import pins
 from ._order.sizes import place_sizes
-from ._records import Received, tensor_paths
+from ._records import Received
 from ._survey import Survey
 
 FALLBACK = (
@@ -41,7 +41,9 @@ class Planner:
 
     def plan(self) -> Layout:
         survey, options = self.survey, self.options
-        layout = Layout({slot.node.name: item for slot, item in survey.inputs.items()}, [], "native")
+        layout = Layout(
+            {slot.node.name: item for slot, item in survey.inputs.items()}, [], "native"
+        )
         binder = Binder(survey, options, layout, lambda text: self.problems.append(Problem(text)))
         held = set() if RELEASE.is_reference else binder.bind()
         slots = [slot for slot in survey.slots if slot not in held]
@@ -109,8 +111,13 @@ class Planner:
         recorded = [by_path[path] for path in paths if path in by_path]
         if len(set(recorded)) == len(recorded) == len(slots):
             return recorded
-        movable = [*(s for s in slots if s.role == "size"), *(s for s in recorded if s.role != "size")]
-        return self._in_order(slots, list(dict.fromkeys(movable)), list(dict.fromkeys(s.key for s in recorded)))
+        movable = [
+            *(s for s in slots if s.role == "size"),
+            *(s for s in recorded if s.role != "size"),
+        ]
+        return self._in_order(
+            slots, list(dict.fromkeys(movable)), list(dict.fromkeys(s.key for s in recorded))
+        )
 
     def _doubt(self, slots: list[Slot]) -> Problem | None:
         survey, walk = self.survey, self.survey.walk
@@ -125,7 +132,9 @@ class Planner:
             if sum(slot.key not in certain for slot in inputs) > 1:
                 return Problem(FALLBACK.format(reason), code, line)
         elif missed := [slot for slot in inputs if slot.key not in walk.touched]:
-            return Problem(FALLBACK.format(f"no code was seen to touch {survey.inputs[missed[0]].path}"))
+            return Problem(
+                FALLBACK.format(f"no code was seen to touch {survey.inputs[missed[0]].path}")
+            )
         return None
 
     def _names(self, slots: list[Slot]) -> dict[str, str]:

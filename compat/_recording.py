@@ -43,7 +43,9 @@ def write(path: Path, graphs: Iterable[Received]) -> None:
     body = ",\n".join(map(_format, in_order(graphs)))
     data = f'{header}  "graphs": [\n{body}\n  ]\n}}\n'.encode()
     if len(data) > MAX_BYTES:
-        raise RecordingError(f"{path} would be larger than {MAX_BYTES:,} bytes. Record fewer graphs.")
+        raise RecordingError(
+            f"{path} would be larger than {MAX_BYTES:,} bytes. Record fewer graphs."
+        )
     target = path.resolve()
     scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
@@ -56,7 +58,9 @@ def write(path: Path, graphs: Iterable[Received]) -> None:
             shutil.copymode(target, scratch)
         os.replace(scratch, target)
     except OSError as error:
-        raise RecordingError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        raise RecordingError(
+            f"Cannot write {path}: {error.strerror}. Choose another path."
+        ) from error
     finally:
         with contextlib.suppress(OSError):
             scratch.unlink()
@@ -77,7 +81,9 @@ def _format(graph: Received) -> str:
         "attributes": listed(graph.attributes),
         "first_use": listed(graph.first_use),
     }
-    return "    {\n" + ",\n".join(f'      "{key}": {text}' for key, text in fields.items()) + "\n    }"
+    return (
+        "    {\n" + ",\n".join(f'      "{key}": {text}' for key, text in fields.items()) + "\n    }"
+    )
 
 
 def read(path: Any) -> tuple[Received, ...]:
@@ -111,7 +117,9 @@ def _text(path: Path) -> str:
     except OSError as error:
         raise RecordingError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
-        raise RecordingError(f"{path} is larger than the size limit of {MAX_BYTES:,} bytes. Check the path.")
+        raise RecordingError(
+            f"{path} is larger than the size limit of {MAX_BYTES:,} bytes. Check the path."
+        )
     try:
         return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -122,12 +130,16 @@ def _text(path: Path) -> str:
 def _parse(path: Path, text: str) -> Any:
     if conflict := _CONFLICT.search(text):
         line = text.count("\n", 0, conflict.start()) + 1
-        raise RecordingError(f"{path} has a merge conflict at line {line}. Resolve it, or record again.")
+        raise RecordingError(
+            f"{path} has a merge conflict at line {line}. Resolve it, or record again."
+        )
     depth = 0
     brackets = re.sub(r"[^][{}]+", "", _STRING.sub("", text))
     for depth in itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets):
         if depth > MAX_NESTING:
-            raise RecordingError(f"{path} is past the nesting limit of {MAX_NESTING}. Check the path.")
+            raise RecordingError(
+                f"{path} is past the nesting limit of {MAX_NESTING}. Check the path."
+            )
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
@@ -150,7 +162,9 @@ def _graph(entry: Any) -> Received:
         inputs.append((_field(item, "name", str), Input(kind, _field(item, "path", str))))
     if len({name for name, _ in inputs}) < len(inputs):
         raise ValueError(f"{function} lists an input twice")
-    layers = [(_field(x, "name", str), _field(x, "class", str)) for x in _field(entry, "layers", list)]
+    layers = [
+        (_field(x, "name", str), _field(x, "class", str)) for x in _field(entry, "layers", list)
+    ]
     attributes, first_use = (tuple(_field(entry, key, list)) for key in ("attributes", "first_use"))
     if any(type(name) is not str for name in (*attributes, *first_use)):
         raise ValueError(f"the attributes and first_use of {function} must be strings")
@@ -160,5 +174,7 @@ def _graph(entry: Any) -> Received:
 
 def _field(entry: Any, key: str, kind: type) -> Any:
     if type(entry) is not dict or type(entry.get(key)) is not kind:
-        raise ValueError(f"{str(entry)[:80]} lacks {key!r}, a {'string' if kind is str else 'list'}")
+        raise ValueError(
+            f"{str(entry)[:80]} lacks {key!r}, a {'string' if kind is str else 'list'}"
+        )
     return entry[key]

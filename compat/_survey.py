@@ -34,7 +34,9 @@ class Survey:
         self.slots = describe(gm.graph, self.locate)
         self.declaration = Declaration(self.frame)
         has_symbols = any(slot.role in ("size", "int") for slot in self.slots)
-        self.dimensions = traced_dimensions(self.frame, self.slots, self.locate) if has_symbols else {}
+        self.dimensions = (
+            traced_dimensions(self.frame, self.slots, self.locate) if has_symbols else {}
+        )
 
     @functools.cached_property
     def walk(self) -> Walk | None:
@@ -57,7 +59,9 @@ class Survey:
     def named(self, path: Path) -> Path:
         """The path from which 2.3 made a name. It compiled the user's own `forward` directly."""
         function = self.declaration.function
-        is_users_module = _static.is_a(self.declaration.target, nn.Module) and not _static.from_torch(function)
+        is_users_module = _static.is_a(
+            self.declaration.target, nn.Module
+        ) and not _static.from_torch(function)
         return self.declaration.rebase(path) if is_users_module else path
 
     @functools.cached_property
@@ -128,7 +132,11 @@ class Survey:
     def _spelled(self, slot: Slot) -> str:
         path = self.path(slot.key, slot.place.path)
         if slot.role == "size" and slot.source is not None:
-            holder, what, axis = self.locate(slot.source.base).path, slot.source.prop.name, slot.source.idx
+            holder, what, axis = (
+                self.locate(slot.source.base).path,
+                slot.source.prop.name,
+                slot.source.idx,
+            )
             if size := self.sizes.get(slot):
                 holder, (what, axis, *_) = self.path(size.holder, holder), size.dimension
             path = size_path(holder and self.declaration.rebase(holder), what, axis)

@@ -78,7 +78,9 @@ class Backend:
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
-        return self.__qualname__ if found is self else (wrapper_for, (self.__wrapped__, self._options))
+        return (
+            self.__qualname__ if found is self else (wrapper_for, (self.__wrapped__, self._options))
+        )
 
     def __repr__(self) -> str:
         return f"wrap({self.__qualname__})"
@@ -104,7 +106,9 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
             "`def backend(gm, example_inputs)`, a registered name or 'package.module:attribute'."
         )
     # Each access to a method makes a new object.
-    parts = (backend.__func__, backend.__self__) if type(backend) is types.MethodType else (backend,)
+    parts = (
+        (backend.__func__, backend.__self__) if type(backend) is types.MethodType else (backend,)
+    )
     key = (*map(id, parts), options)
     with _lock:
         wrapper = _wrappers.get(key)
@@ -119,7 +123,11 @@ def resolve(name: str) -> Any:
         return backends.registered(name)
     if ":" not in name:
         near = difflib.get_close_matches(name, known)
-        hint = f"Did you mean {' or '.join(map(repr, near))}?" if near else f"Known: {', '.join(known)}."
+        hint = (
+            f"Did you mean {' or '.join(map(repr, near))}?"
+            if near
+            else f"Known: {', '.join(known)}."
+        )
         raise OptionError(
             f"No backend is registered as {name!r}. {hint} For another, import the module that "
             "registers it first, or write 'package.module:attribute'."

@@ -63,7 +63,9 @@ def verify(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _namesakes(graphs: Sequence[Received]) -> set[object]:
     """The identities that several graphs share. Their first use then tells them apart."""
-    counts = collections.Counter(identity for identity, _ in {(g.identity, g.first_use) for g in graphs})
+    counts = collections.Counter(
+        identity for identity, _ in {(g.identity, g.first_use) for g in graphs}
+    )
     return {identity for identity, count in counts.items() if count > 1}
 
 

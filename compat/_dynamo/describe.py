@@ -89,7 +89,8 @@ def dimensions(example: Any) -> list[Dimension]:
     return [
         Dimension(what, axis, value.node._expr, value.node.expr)
         for what, axis, value in found
-        if isinstance(value, torch.SymInt) and getattr(getattr(value.node, "_expr", 0), "is_Symbol", 0)
+        if isinstance(value, torch.SymInt)
+        and getattr(getattr(value.node, "_expr", 0), "is_Symbol", 0)
     ]
 
 

@@ -144,9 +144,7 @@ def _split_calls(region: Region) -> list[Region]:
             if node.target is not operator.getitem and not is_scalar(node)
         ] or [0]
         steps = [(nodes[i].target, list(nodes[i].meta["nn_module_stack"])) for i in starts]
-        period = next(
-            n for n in range(1, len(steps) + 1) if steps == steps[:n] * (len(steps) // n)
-        )
+        period = next(n for n in range(1, len(steps) + 1) if steps == steps[:n] * (len(steps) // n))
         for start, stop in itertools.pairwise([0, *starts[period::period], len(nodes)]):
             calls.append(Region(region.layer, region.source, nodes[start:stop], region.autocasts))
     return calls

@@ -89,12 +89,19 @@ class Prover:
                 return "%", numbers[value]
             if isinstance(value, torch.Tensor):
                 node = weights.get(id(value))
-                return spell(node) if node else (type(value), value.shape, value.dtype, value.device)
+                return (
+                    spell(node) if node else (type(value), value.shape, value.dtype, value.device)
+                )
             return value if _static.home(value) in ("builtins", "torch") else id(value)
 
         steps = [(node.target, node.args, node.kwargs) for node in region.nodes]
         state = [
-            (type(m), m._parameters, m._buffers, [i for i in vars(m).items() if i[0] not in _BOOKKEEPING])
+            (
+                type(m),
+                m._parameters,
+                m._buffers,
+                [i for i in vars(m).items() if i[0] not in _BOOKKEEPING],
+            )
             for m in region.layer.modules()
         ]
         return repr(map_aggregate((call, steps, state, region.autocasts), spell))

@@ -74,4 +74,6 @@ class Layout:
 
     @property
     def keeps_graph(self) -> bool:
-        return self.keeps_arguments and not (self.renamed or self.constants or self.folds or self.forwards)
+        return self.keeps_arguments and not (
+            self.renamed or self.constants or self.folds or self.forwards
+        )

@@ -24,6 +24,7 @@ def member_name(path: Path) -> str:
         text = f"{member_name(path.base)}_{path.key}"
     else:
         text = str(path.key[0]) if path.step == "sliced" else path.source()
+        text = text.removesuffix("._orig_mod")
         if text[:2] in ("L[", "G[") and text.endswith("]"):
             text = text[2:-1].removeprefix("'").removesuffix("'")
     text = re.sub("[^a-zA-Z0-9]", "_", re.sub(r"\[([0-9]+)]", r"_\1", text))

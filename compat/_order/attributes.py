@@ -67,8 +67,12 @@ def lookup(walk: Walk, target: Object, name: str) -> Any:
                 return _read(walk, target, name, members[name])
             if (found := class_attribute(target.live, name)) is not MISSING:
                 return _bind(walk, found, target, name, on_class=True)
-        elif target.live is not MISSING and (own := _static.stored(target.live, name)) is not MISSING:
-            return _read(walk, target, name, dict(own) if type(own) is types.MappingProxyType else own)
+        elif (
+            target.live is not MISSING and (own := _static.stored(target.live, name)) is not MISSING
+        ):
+            return _read(
+                walk, target, name, dict(own) if type(own) is types.MappingProxyType else own
+            )
     return _bind(walk, on_class, target, name)
 
 
@@ -92,6 +96,10 @@ def _bind(walk: Walk, found: Any, target: Object, name: str, on_class: bool = Fa
     cls = target if inherits(target.cls, type) else walk.adopt(target.cls)
     if kind is staticmethod:
         return walk.adopt(found.__func__, path)
+    if kind is types.ClassMethodDescriptorType or (
+        kind is classmethod and _static.from_torch(found.__func__)
+    ):
+        return walk.adopt(found.__get__(None, cls.live), path)
     if kind is classmethod:
         return Bound(walk.adopt(found.__func__, path), (cls,))
     if not on_class:

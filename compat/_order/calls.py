@@ -15,7 +15,7 @@ from torch import nn
 from .. import _static
 from .._paths import Path
 from .._static import MISSING, class_attribute, inherits
-from . import attributes, library, machine, modules, protocols, rules, tensors
+from . import attributes, library, machine, modules, rules, tensors
 from .cursor import name_of
 from .state import Walk
 from .values import (
@@ -25,11 +25,9 @@ from .values import (
     Ended,
     Exhausted,
     Function,
-    Lazy,
     Lost,
     Model,
     Object,
-    Raised,
 )
 
 _MODULE_CODE = ("torch.nn.modules.module", "torch.nn.modules.container")
@@ -49,9 +47,20 @@ def call(walk: Walk, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> An
     live, cls = callee.live, callee.cls
     if model := library.model_of(live):
         return model(walk, args, kwargs)
+    if cls in (types.MethodType, types.BuiltinMethodType) and live.__name__ == "apply":
+        if _static.is_a(live.__self__, torch.autograd.function.FunctionMeta):
+            return _apply_function(
+                walk, walk.adopt(live.__self__, callee.path and callee.path.base), args, kwargs
+            )
+    if "_torchdynamo_inline" in _static.instance_dict(live):  # A scripted or compiled function.
+        return call(walk, attributes.get(walk, callee, "_torchdynamo_inline"), args, kwargs)
     if cls is types.FunctionType:
         return _function(walk, callee, args, kwargs)
-    if walk.cursor.calls(live) or cls is types.BuiltinFunctionType or _static.home(cls) == "torch._ops":
+    if (
+        walk.cursor.calls(live)
+        or cls is types.BuiltinFunctionType
+        or _static.home(cls) == "torch._ops"
+    ):
         return _operation(walk, live, args, kwargs)
     if inherits(cls, type):
         return _construct(walk, callee, args, kwargs)
@@ -61,7 +70,9 @@ def call(walk: Walk, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> An
         parts = [attributes.get(walk, callee, name) for name in ("__func__", "__self__")]
         return call(walk, parts[0], [parts[1], *args], kwargs)
     if inherits(cls, functools.partial):
-        function, first, named = (attributes.get(walk, callee, n) for n in ("func", "args", "keywords"))
+        function, first, named = (
+            attributes.get(walk, callee, n) for n in ("func", "args", "keywords")
+        )
         rules.operands(walk, *first, *named.values())
         return call(walk, function, [*first, *args], named | kwargs)
     special = class_attribute(cls, "__call__")
@@ -86,7 +97,11 @@ def opaque(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _operation(walk: Walk, live: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A call of torch's or NumPy's, or of anything else that Dynamo left in the graph."""
-    name = name_of(live) if _static.home(live).startswith(("torch", "numpy")) or walk.cursor.calls(live) else ""
+    name = (
+        name_of(live)
+        if _static.home(live).startswith(("torch", "numpy")) or walk.cursor.calls(live)
+        else ""
+    )
     if not name:
         return opaque(walk, args, kwargs)
     operands = rules.torch_function(walk, args, kwargs)
@@ -102,8 +117,6 @@ def _function(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, Any
     package = home.partition(".")[0]
     if vars(live).get("_torchdynamo_disable") and walk.cursor.finished:
         raise Ended
-    if "_torchdynamo_inline" in vars(live):
-        return call(walk, attributes.get(walk, callee, "_torchdynamo_inline"), args, kwargs)
     if package in _SILENT:
         return UNKNOWN
     if home in _MODULE_CODE and live.__name__ in modules.METHODS:
@@ -141,7 +154,11 @@ def _read_function(walk: Walk, callee: Object) -> Function:
             if name in outermost.code.co_freevars and walk.task.frame.locals.get(name) is value:
                 walk.cells[id(real)] = outermost.cells[name]
             else:
-                loaded = UNKNOWN if value is MISSING else load(value, "__closure__", index, "cell_contents")
+                loaded = (
+                    UNKNOWN
+                    if value is MISSING
+                    else load(value, "__closure__", index, "cell_contents")
+                )
                 walk.cells[id(real)] = Cell(rules.load_global_or_attribute(walk, loaded))
         return walk.cells[id(real)]
 
@@ -180,7 +197,9 @@ def _construct(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, An
     if fields := _static.field_names(cls):
         defaults = class_attribute(cls, "_field_defaults")
         given = dict(zip(fields, args, strict=False)) | kwargs
-        return Object(cls, content=tuple(given[n] if n in given else walk.load(defaults[n]) for n in fields))
+        return Object(
+            cls, content=tuple(given[n] if n in given else walk.load(defaults[n]) for n in fields)
+        )
     made = Object(cls)
     for base in (dict, list, collections.deque):
         if inherits(cls, base):
@@ -195,10 +214,12 @@ def _construct(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, An
     return made
 
 
-def apply_function(walk: Walk, cls: Object, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_function(walk: Walk, cls: Object, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """`autograd.Function.apply`."""
     rules.graph_operation(walk, args, kwargs)
     takes_context = _static.from_torch(attributes.get(walk, cls, "setup_context").live)
     context = [Object(torch.autograd.function.FunctionCtx)] * takes_context
     forward = attributes.get(walk, cls, "forward")
-    return tensors.higher_order(walk, "autograd_function_apply", [forward], [*context, *args], kwargs)
+    return tensors.higher_order(
+        walk, "autograd_function_apply", [forward], [*context, *args], kwargs
+    )

@@ -78,7 +78,9 @@ class Cursor:
                 node in self._open
                 and len(taken) == len(known)
                 # Dynamo drops indexing whose result is unused.
-                and (type(index) is not int or type(node.args[1]) is not int or node.args[1] == index)
+                and (
+                    type(index) is not int or type(node.args[1]) is not int or node.args[1] == index
+                )
             ):
                 self.misses += taken != list(known)
                 if (position := self._open.pop(node)) > self._reached:

@@ -144,6 +144,12 @@ def _reduce(walk: Walk, function: Any, iterable: Any, *initial: Any) -> Any:
     return total
 
 
+def _accumulate(walk: Walk, iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+    step = functools.partial(calls.call, walk, func or walk.adopt(operator.add))
+    items = protocols.unpack(walk, iterable)
+    return iter(list(itertools.accumulate(items, lambda *pair: step([*pair], {}), initial=initial)))
+
+
 def _sum(walk: Walk, iterable: Any, start: Any = 0) -> Any:
     return _reduce(walk, walk.adopt(operator.add), iterable, start)
 
@@ -219,6 +225,11 @@ def _cond(walk: Walk, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()
     return tensors.higher_order(walk, "cond", bodies, protocols.unpack(walk, operands), {})
 
 
+def _partial(walk: Walk, /, *args: Any, **kwargs: Any) -> Bound:
+    rules.construct(walk, list(args), kwargs)
+    return Bound(args[0], args[1:], kwargs)
+
+
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda walk, *args, **kwargs: value
 
@@ -245,8 +256,14 @@ def _table() -> dict[int, Call]:
         **{function: _over_iterables(function, count) for function, count in rearranging.items()},
         **{function: _ranking(function) for function in (sorted, min, max)},
         **{function: _all_or_any(function) for function in (all, any)},
-        **{f: _operator(f) for f in map(vars(operator).get, f"{arithmetic} eq ne lt le gt ge".split())},
-        **dict.fromkeys((set, frozenset), lambda w, items=(): natively(set, w.settle(protocols.unpack(w, items)))),
+        **{
+            f: _operator(f)
+            for f in map(vars(operator).get, f"{arithmetic} eq ne lt le gt ge".split())
+        },
+        **dict.fromkeys(
+            (set, frozenset),
+            lambda w, items=(): natively(set, w.settle(protocols.unpack(w, items))),
+        ),
         dict: lambda walk, items=(), /, **named: protocols.mapping(walk, items) | named,
         bool: lambda walk, value=False: protocols.truth(walk, value),
         len: protocols.length,
@@ -266,16 +283,16 @@ def _table() -> dict[int, Call]:
         filter: _filter,
         sum: _sum,
         functools.reduce: _reduce,
+        itertools.accumulate: _accumulate,
         print: _graph_break,
         torch.is_tensor: lambda walk, value: is_instance(walk, value, walk.adopt(torch.Tensor)),
     }
     others: dict[Any, Callable[..., Any]] = {
-        functools.partial: lambda walk, function, /, *args, **named: Bound(function, args, named),
+        functools.partial: _partial,
         functools.wraps: _constant(Model(lambda walk, function: function)),
         typing.cast: lambda walk, _, value: value,
         torch.utils.checkpoint.checkpoint: _checkpoint,
         torch.cond: _cond,
-        vars(torch.autograd.Function)["apply"].__func__: calls.apply_function,
         _dynamo.graph_break: _graph_break,
         torch.jit.is_tracing: _constant(False),
         torch.overrides.has_torch_function: _constant(False),
@@ -288,10 +305,14 @@ def _table() -> dict[int, Call]:
 
     def touching(model: Callable[..., Any]) -> Call:
         return lambda walk, args, kwargs: model(
-            walk, *rules.operands(walk, *args), **dict(zip(kwargs, rules.operands(walk, *kwargs.values()), strict=True))
+            walk,
+            *rules.operands(walk, *args),
+            **dict(zip(kwargs, rules.operands(walk, *kwargs.values()), strict=True)),
         )
 
     def plain(model: Callable[..., Any]) -> Call:
         return lambda walk, args, kwargs: model(walk, *args, **kwargs)
 
-    return {id(f): touching(m) for f, m in builtins.items()} | {id(f): plain(m) for f, m in others.items()}
+    return {id(f): touching(m) for f, m in builtins.items()} | {
+        id(f): plain(m) for f, m in others.items()
+    }

@@ -143,7 +143,9 @@ class Machine:
         self.stack.append(rules.load_global_or_attribute(walk, value))
 
     def do_store_global(self, name: str) -> None:
-        self.walk.globals[id(self.globals), name] = self.stack.pop()
+        self.walk.globals[id(self.globals), name] = rules.store(
+            self.walk, self.stack.pop(), shared=False
+        )
 
     def do_import(self, name: str) -> None:
         level, members = self.take(2)
@@ -206,7 +208,9 @@ class Machine:
 
     def do_match(self, kind: str) -> None:
         cls = protocols.type_of(*rules.operands(self.walk, self.stack[-1]))
-        self.stack.append(cls is not str and natively(issubclass, cls, getattr(collections.abc, kind)))
+        self.stack.append(
+            cls is not str and natively(issubclass, cls, getattr(collections.abc, kind))
+        )
 
     def do_match_keys(self, _: int) -> None:
         walk, (subject, keys) = self.walk, rules.operands(self.walk, *self.stack[-2:])
@@ -265,7 +269,7 @@ class Machine:
         self.next = self.index[target]
 
     def do_branch(self, when: bool, target: int) -> None:
-        (value,) = rules.operands(self.walk, self.stack.pop())
+        value = rules.branch(self.walk, self.stack.pop())
         answer = protocols.truth(self.walk, value)
         if answer is UNKNOWN:
             jumps = self.guess(self.index[target], on_data=type(value) is Tensor)

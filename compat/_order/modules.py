@@ -127,7 +127,9 @@ def _descend(live: nn.Module, path: Path | None, store: str, recurse: Any) -> It
         yield from ((k, v, path and Path(path, "child", k)) for k, v in own[store].items())
     for name, child in own["_modules"].items() if recurse else ():
         if child is not None:
-            for inner, *found in _descend(child, path and Path(path, "child", name), store, recurse):
+            for inner, *found in _descend(
+                child, path and Path(path, "child", name), store, recurse
+            ):
                 yield f"{name}.{inner}".rstrip("."), *found
 
 

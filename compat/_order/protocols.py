@@ -48,7 +48,10 @@ def operate(walk: Walk, function: Any, *values: Any) -> Any:
         for attempt in attempts:
             if (result := special(walk, *attempt)) is not MISSING and result is not NotImplemented:
                 return result
-        if name == "ne" and (result := special(walk, values[0], "__eq__", values[1])) is not MISSING:
+        if (
+            name == "ne"
+            and (result := special(walk, values[0], "__eq__", values[1])) is not MISSING
+        ):
             return natively(operator.not_, result)
     first = content(values[0])
     if name.endswith("item") and type(first) is not Tensor and first is not UNKNOWN:
@@ -164,6 +167,8 @@ def mapping(walk: Walk, value: Any) -> dict[Any, Any]:
         return dict(content(value))
     if type(value) is Object and class_attribute(value.cls, "keys") is not MISSING:
         keys = unpack(walk, calls.call(walk, attributes.get(walk, value, "keys"), [], {}))
-        return {key: operate(walk, operator.getitem, value, key) for key in rules.operands(walk, *keys)}
+        return {
+            key: operate(walk, operator.getitem, value, key) for key in rules.operands(walk, *keys)
+        }
     pairs = (unpack(walk, pair, 2) for pair in unpack(walk, value))
     return {walk.settle(key): item for key, item in pairs}

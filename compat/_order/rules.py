@@ -25,8 +25,14 @@ def store(walk: Walk, value: Any, *, shared: bool) -> Any:
 
 
 def operands(walk: Walk, *values: Any) -> list[Any]:
-    """Operators, tests, branches, indexing and built-ins: left to right, not into containers."""
+    """Operators, tests, indexing and built-ins: left to right, not into containers."""
     return [walk.touch(value) for value in values]
+
+
+def branch(walk: Walk, value: Any) -> Any:
+    """A branch on a container goes on into its items, up to the first that is not a constant."""
+    walk.is_constant(value)
+    return walk.touch(value)
 
 
 def enter_function(walk: Walk, args: list[Any]) -> None:

@@ -63,7 +63,11 @@ class Declaration:
         group = 0 if self.is_argument(path) else 1 if root.step == "local" else 2
         start = (self._ranks.get(root.key, len(self._ranks)), len(root.key) * (not group), root.key)
         prefixes = path.chain()
-        return group, start, [self._position(step) for step in prefixes[len(prefixes) - len(steps) :]]
+        return (
+            group,
+            start,
+            [self._position(step) for step in prefixes[len(prefixes) - len(steps) :]],
+        )
 
     def _position(self, path: Path) -> tuple[int, str]:
         assert path.base is not None
@@ -71,15 +75,21 @@ class Declaration:
         if id(holder) not in self._positions:
             own = _static.instance_dict(holder)
             stores = [own.get(store, {}) for store in _static.MODULE_STORES]
-            keys = [key for key, _ in _static.entries(holder)] or [k for s in (*stores, own) for k in s]
+            keys = [key for key, _ in _static.entries(holder)] or [
+                k for s in (*stores, own) for k in s
+            ]
             self._positions[id(holder)] = {key: n for n, key in enumerate(keys)}
         key = path.plain_key
-        return key if type(key) is int and not _static.is_a(holder, dict) else self._positions[id(holder)].get(key, 0), str(key)
+        return key if type(key) is int and not _static.is_a(holder, dict) else self._positions[
+            id(holder)
+        ].get(key, 0), str(key)
 
     def _value(self, path: Path) -> Any:
         if path not in self._values:
             if path.base is None:
-                scope = self._frame and (self._frame.locals if path.step == "local" else self._frame.globals)
+                scope = self._frame and (
+                    self._frame.locals if path.step == "local" else self._frame.globals
+                )
                 found = (scope or {}).get(path.key)
             elif path.step in ("item", "field"):
                 key = path.plain_key

@@ -30,7 +30,9 @@ def place_sizes(
     for key in keys:
         for dimension in dimensions.get(key, ()):
             number = numbers.setdefault(dimension.created, len(numbers))
-            if dimension.what not in ("VALUE", "BASE") and (slot := unplaced.pop(dimension.expression, None)):
+            if dimension.what not in ("VALUE", "BASE") and (
+                slot := unplaced.pop(dimension.expression, None)
+            ):
                 order.append(slot)
                 sizes[slot] = Size(f"s{number}", key, dimension)
         if key in by_key:

@@ -94,7 +94,11 @@ class Walk:
     def suspect(self, reason: str, since: int | None = None) -> None:
         """From here on, or from touch number `since`, the order is not certain."""
         code = self.task.frame.code
-        where = (self.frames[-1].code, self.frames[-1].line) if self.frames else (code, code.co_firstlineno)
+        where = (
+            (self.frames[-1].code, self.frames[-1].line)
+            if self.frames
+            else (code, code.co_firstlineno)
+        )
         self.doubt = self.doubt or (reason, *where, len(self.touched) if since is None else since)
 
     def load(self, live: Any, path: Path | None = None, owned: bool = False) -> Any:
@@ -183,7 +187,9 @@ class Walk:
             if is_a(live, base):
                 return base.__getnewargs__(live)[0]
         items = {
-            self.adopt(key): self.load(item, lazy.path and item_path(lazy.path, live, key), lazy.owned)
+            self.adopt(key): self.load(
+                item, lazy.path and item_path(lazy.path, live, key), lazy.owned
+            )
             for key, item in _static.entries(live)
         }
         if is_a(live, dict):

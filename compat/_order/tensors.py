@@ -109,7 +109,11 @@ def _claim(walk: Walk, name: str, operands: list[Tensor], index: Any = None) -> 
 def from_node(node: fx.Node) -> Any:
     example = example_of(node)
     if not isinstance(example, (tuple, list)):
-        return Tensor(node, example) if isinstance(example, torch.Tensor) else example_constant(example)
+        return (
+            Tensor(node, example)
+            if isinstance(example, torch.Tensor)
+            else example_constant(example)
+        )
     picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     return from_result(example, [picks.get(index, item) for index, item in enumerate(example)])
 
@@ -152,7 +156,9 @@ def higher_order(walk: Walk, name: str, bodies: Sequence[Any], args: Any, kwargs
     # The subgraph's nodes mean nothing outside it. Its outputs stand for them.
     (returned,) = next(iter(reversed(graph.nodes))).args
     outside = from_node(node)
-    pairs = zip(*(v if isinstance(v, (tuple, list)) else [v] for v in (returned, outside)), strict=False)
+    pairs = zip(
+        *(v if isinstance(v, (tuple, list)) else [v] for v in (returned, outside)), strict=False
+    )
     nodes = {inner: value.node for inner, value in pairs if type(value) is Tensor}
     for tensor in walk.tensors([result]):
         if tensor.node is not None and tensor.node.graph is graph:

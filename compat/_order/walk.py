@@ -11,7 +11,7 @@ from .._paths import Path
 from . import rules
 from .machine import Machine
 from .state import Task, Walk
-from .values import Ended, Exhausted, Function, Lost, Raised
+from .values import Ended, Function, Lost, Raised
 
 MAX_ATTEMPTS = 32
 
@@ -48,12 +48,16 @@ def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
         name: walk.load(value, Path(None, "local", name)) for name, value in frame.locals.items()
     }
     # Dynamo renames the hidden argument of a comprehension.
-    variables |= {f".{name[8:]}": variables[name] for name in variables if name.startswith("implicit")}
+    variables |= {
+        f".{name[8:]}": variables[name] for name in variables if name.startswith("implicit")
+    }
     try:
         if (outer := frame.outer_arguments()) is not None:
             rules.operands(walk, *(variables.get(name) for name in frame.code.co_freevars))
             first = variables.get(frame.code.co_varnames[0]) if outer else None
-            rules.enter_function(walk, [first if frame.code.co_argcount or not outer else walk.touch(first)[0]])
+            rules.enter_function(
+                walk, [first if frame.code.co_argcount or not outer else walk.touch(first)[0]]
+            )
         result = Machine(walk, Function(frame.code, frame.globals), variables).run()
         walk.completed = True
         for tensor in walk.tensors([result]):

@@ -178,7 +178,9 @@ def fused_path(self, x, y):
         return self.attention(y, y, y)[0], self.layer(x)
 
 
-@case(sequences, train=True, layer=lambda: nn.TransformerDecoderLayer(4, 2, 8, 0.0, batch_first=True))
+@case(
+    sequences, train=True, layer=lambda: nn.TransformerDecoderLayer(4, 2, 8, 0.0, batch_first=True)
+)
 def decoder_layer(self, x, memory):
     return self.layer(memory=memory, tgt=x)
 

@@ -164,7 +164,9 @@ def _area(box):
 
 @case(tensors(2))
 def box_overlap(first, second):
-    size = torch.min(second[:, None, 2:], first[:, 2:]) - torch.max(second[:, None, :2], first[:, :2])
+    size = torch.min(second[:, None, 2:], first[:, 2:]) - torch.max(
+        second[:, None, :2], first[:, :2]
+    )
     return size.clamp(min=0).prod(-1) - _area(first)[:, None] - _area(second)
 
 
