@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,20 @@ INSTANCE_HOOKS = ("backend_ctx_ctor",)
 
 
 def registered_names() -> list[str]:
-    return list(torch._dynamo.list_backends(exclude_tags=()))
+    # 2.3 leaves out entry points that it has not loaded.
+    installed = importlib.metadata.entry_points(group="torch_dynamo_backends").names
+    return sorted({*torch._dynamo.list_backends(exclude_tags=()), *installed})
 
 
 def registered(name: str) -> Any:
-    return INDUCTOR if name == "inductor" else torch._dynamo.lookup_backend(name)
+    if name == "inductor":
+        return INDUCTOR
+    try:
+        return torch._dynamo.lookup_backend(name)
+    except AssertionError:
+        # An entry point that registers itself on import, as OpenVINO's does, is refused as a
+        # duplicate. It is registered by then.
+        return torch._dynamo.lookup_backend(name)
 
 
 class _Inductor:

@@ -14,13 +14,12 @@ from .._paths import IMPORTED, Path
 from .._static import MISSING
 from . import attributes, calls, library, protocols, rules
 from .decode import Op, decode
-from .state import MAX_DEPTH, Walk
+from .state import Walk
 from .values import (
     NULL,
     UNKNOWN,
     Cell,
     Ended,
-    Exhausted,
     Function,
     Lost,
     Object,
@@ -54,10 +53,8 @@ class Machine:
 
     def run(self) -> Any:
         walk = self.walk
-        if walk.depth >= MAX_DEPTH:
-            raise Exhausted(f"its calls nest more than {MAX_DEPTH} deep")
         break_line = None if walk.frames else walk.task.frame.break_line
-        walk.frames.append(self)
+        walk.enter(self)
         while self.result is MISSING:
             op = self.ops[self.next]
             if op.line == break_line and walk.cursor.finished:

@@ -91,6 +91,11 @@ class Walk:
         if self.task.steps > MAX_STEPS:
             raise Exhausted(f"it takes more than {MAX_STEPS:,} steps")
 
+    def enter(self, frame: Any) -> None:
+        if self.depth >= MAX_DEPTH:
+            raise Exhausted(f"its calls nest more than {MAX_DEPTH} deep")
+        self.frames.append(frame)
+
     def suspect(self, reason: str, since: int | None = None) -> None:
         """From here on, or from touch number `since`, the order is not certain."""
         code = self.task.frame.code

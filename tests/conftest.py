@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+import torch._dynamo
+from support import Spy
+
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    # 2.3 would go on tracing through every class that an earlier test had hooked.
+    torch._dynamo.mutation_guard.GenerationTracker.dynamic_classes.clear()
+
+
+@pytest.fixture
+def spy():
+    return Spy()

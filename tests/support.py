@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def since(minor):
+    return pytest.mark.skipif((2, minor) > TORCH, reason=f"needs torch 2.{minor} or later")
+
+
+class Spy:
+    """A backend that keeps what it is given, and counts the calls of its compiled code."""
+
+    def __init__(self):
+        self.graphs, self.examples, self.keywords, self.calls = [], [], [], 0
+
+    def __call__(self, gm, example_inputs, **keywords):
+        self.graphs.append(gm)
+        self.examples.append(example_inputs)
+        self.keywords.append(keywords)
+
+        def run(*args):
+            self.calls += 1
+            return gm(*args)
+
+        return run
+
+    def targets(self, op, graph=-1):
+        return [node.target for node in self.graphs[graph].graph.nodes if node.op == op]
+
+    @property
+    def names(self):
+        return self.targets("placeholder")
+
+    @property
+    def layers(self):
+        return [
+            type(self.graphs[-1].get_submodule(t)).__name__ for t in self.targets("call_module")
+        ]
+
+
+def tensors(count, *shape):
+    return [torch.randn(shape or (4, 4)) for _ in range(count)]
+
+
+def reordered(x, y, z):
+    """2.3 passes (z, x, y). No later release does."""
+    kept = z
+    return torch.sub(x, y) * kept
+
+
+REORDERED = ["L_z_", "L_x_", "L_y_"]
+
+
+def check(fn, backend, *args, **options):
+    """Compile and call, and assert eager's result."""
+    compiled = torch.compile(fn, backend=backend, **options)
+    torch.testing.assert_close(compiled(*args), fn(*args))
+    return compiled
+
+
+def python(*args, cwd=None, path=(), fails=False, **env):
+    """Run another interpreter on the same compat, and return what it printed."""
+    import compat
+
+    folders = [*path, Path(compat.__file__).parent.parent, os.environ.get("PYTHONPATH", "")]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(str(f) for f in folders if f)} | env
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr * fails

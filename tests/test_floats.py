@@ -1,0 +1,77 @@
+"""Floats are constants, with one compilation for each value."""
+
+import pytest
+import torch
+from support import Spy, check, since, tensors
+from torch import nn
+
+from compat.backend import wrap
+from compat.errors import CompatWarning
+
+
+def scale(x, s):
+    return x * (s / 2)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.s = nn.LayerNorm(4), 1.5
+
+    def forward(self, x):
+        return self.norm(x) * self.s
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_each_value_compiles_once(spy, dynamic):
+    for s in (1.5, 2.5, 3.5, 2.5, 1.5):
+        check(scale, wrap(spy), torch.ones(1), s, dynamic=dynamic)
+    assert (len(spy.graphs), spy.calls) == (3, 5)
+    _, product, _ = spy.graphs[-1].graph.nodes
+    assert product.args[1] == 1.75
+
+
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+@since(5)
+def test_a_modules_floats(name):
+    model, (x,) = Scaled(), tensors(1)
+    for model.s, model.norm.eps in ((1.5, 1e-5), (2.5, 1e-5), (2.5, 0.5), (3.5, 0.25)):
+        check(model, wrap(name), x, dynamic=True)
+
+
+@since(6)
+def test_opting_out(spy):
+    bare = Spy()
+    for backend in (bare, wrap(spy, floats="inputs")):
+        torch._dynamo.reset()
+        for s in (1.5, 2.5, 3.5):
+            check(scale, backend, torch.ones(1), s)
+    assert (len(spy.graphs), spy.names) == (2, bare.names)
+
+
+@since(6)
+def test_a_layer_keeps_its_own_floats_when_others_are_inputs(spy):
+    model, (x,) = Scaled(), tensors(1)
+    for model.norm.eps in (1e-5, 0.5):
+        check(model, wrap(spy, floats="inputs"), x, dynamic=True)
+    assert (spy.names[-1], spy.layers, len(spy.graphs)) == ("L_self_s", ["LayerNorm"], 2)
+
+
+@since(6)
+@pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
+def test_the_sign_of_zero(spy):
+    def fn(x, s):
+        return 1 / (x * s)
+
+    for s in (0.0, -0.0):
+        check(fn, wrap(spy), torch.ones(1), s, dynamic=True)
+
+
+@since(8)
+def test_without_guards_on_modules_the_closure_checks(spy):
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    model, (x,) = Scaled(), tensors(1)
+    compiled = check(model, wrap(spy), x, dynamic=True, options=options)
+    model.s = 2.5
+    with pytest.warns(CompatWarning, match="other weights or floats"):
+        torch.testing.assert_close(compiled(x), model(x))

@@ -1,0 +1,50 @@
+"""Distributed training, and compiled code that another process loads."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import ROOT, python, since
+
+pytestmark = pytest.mark.slow
+SCRIPTS = ROOT / "tests" / "scripts"
+
+
+def both_ranks(kind, tmp_path):
+    def run(rank):
+        output = python(
+            SCRIPTS / "distributed.py", kind, rank, tmp_path / "store", GLOO_SOCKET_IFNAME="lo"
+        )
+        return json.loads(output.splitlines()[-1])
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))
+
+
+def test_ddp_with_its_graph_splitter(tmp_path):
+    # Three parts, each with two inputs and two layers, as on 2.3.1.
+    assert both_ranks("ddp", tmp_path) == [[[2, 2]] * 3] * 2
+
+
+@since(7)
+def test_fsdp2(tmp_path):
+    first, second = both_ranks("fsdp", tmp_path)
+    assert first == second
+
+
+@since(9)
+def test_precompile_caching(tmp_path):
+    for _ in range(2):
+        output = python(
+            SCRIPTS / "precompile.py", "cache", "-", TORCHINDUCTOR_CACHE_DIR=str(tmp_path)
+        )
+        assert output.splitlines()[-1] == "right"
+
+
+@since(10)
+def test_aot_compile(tmp_path):
+    saving, loading = (
+        python(SCRIPTS / "precompile.py", a, tmp_path / "code") for a in ("save", "load")
+    )
+    assert saving.splitlines()[0] == "['L_y_', 'L_x_']"
+    assert saving.splitlines()[-1] == loading.strip() == "right"
