@@ -15,7 +15,7 @@ from ._dynamo import backends, graphs
 from ._dynamo.describe import placeholders
 from ._dynamo.fakes import any_fake
 from ._dynamo.release import RELEASE
-from ._graph.closure import enclose
+from ._graph.closure import enclose, rehearse
 from ._graph.layout import Layout
 from ._graph.rebuild import rebuild
 from ._options import Options
@@ -40,8 +40,7 @@ class Compiler:
             return backend(*args, **kwargs)
         rebuilt, layout, subject = self._prepare(gm, example_inputs)
         if layout.order != list(layout.inputs):
-            examples = dict(zip(layout.inputs, example_inputs, strict=True))
-            example_inputs = [examples[name] for name in layout.order]
+            example_inputs = layout.pick(example_inputs)
         with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
             compiled = backend(rebuilt, example_inputs, *rest, **kwargs)
         if not callable(compiled):
@@ -49,7 +48,7 @@ class Compiler:
                 f"The backend returned {compiled!r} for {subject.name}. It must return a callable, "
                 "such as gm.forward."
             )
-        return enclose(compiled, layout, self._uncompiled(gm, subject))
+        return enclose(compiled, layout, self._otherwise(gm, compiled, layout, subject))
 
     def _prepare(
         self, gm: fx.GraphModule, example_inputs: list[Any]
@@ -57,7 +56,7 @@ class Compiler:
         if gm in self._layouts:
             layout, subject = self._layouts[gm]
             return rebuild(gm, layout), layout, subject
-        subject = _observe.Subject()
+        subject = _observe.Subject.guessed(gm.graph)
         try:
             survey = Survey(gm)
             subject = _observe.Subject.of(survey)
@@ -100,15 +99,21 @@ class Compiler:
             self._warned.add(message)
             warnings.warn_explicit(message, CompatWarning, file, line)
 
-    def _uncompiled(self, gm: fx.GraphModule, subject: _observe.Subject) -> Callable[..., Any]:
+    def _otherwise(
+        self, gm: fx.GraphModule, compiled: Any, layout: Layout, subject: _observe.Subject
+    ) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
-            if not any_fake(args):  # DDP tries compiled code out on fake tensors.
-                text = (
-                    "this call has other weights or floats than the compiled code, and no guard "
-                    "noticed, so it runs without the backend. Turn off guard filters and "
-                    "caching_precompile, or pass weights='inputs' and floats='inputs'"
-                )
-                self._report(subject, Problem(text))
+            # DDP makes the first call, with fake tensors, and AOTAutograd counts on getting it.
+            if any_fake(args) and backends.is_compiling():
+                return compiled(*layout.pick(args))
+            if backends.is_verifying():
+                return rehearse(compiled, layout, args)
+            text = (
+                "this call has other weights or floats than the compiled code, and no guard "
+                "noticed, so it runs without the backend. Turn off guard filters and "
+                "caching_precompile, or pass weights='inputs' and floats='inputs'"
+            )
+            self._report(subject, Problem(text))
             return gm(*args)
 
         return run

@@ -77,12 +77,19 @@ class Folder:
         }
         args, kwargs = fx.map_arg((args, kwargs), lambda n: Use(through.get(n.name, n.name)))
         examples = {indices: example_of(region.nodes[at]) for at, indices in proof.parts.items()}
-        layer = region.layer
-        if self._frame.may_drop_guards:  # Another instance may come to share this graph.
-            layer = shell(layer, lambda tensor: tensor)
         names = [node.name for node in region.nodes]
         example = _rebuilt(proof.result, examples)
-        return Fold(layer, region.source, path, args, kwargs, example, names, results)
+        return Fold(
+            self._twin(region.layer),
+            id(region.layer),
+            region.source,
+            path,
+            args,
+            kwargs,
+            example,
+            names,
+            results,
+        )
 
     def fold_silent(self, call: LayerCall, source: Any, path: Path, silent: dict[Any, str]) -> Fold:
         """A layer that returned its one tensor and left no node."""
@@ -95,11 +102,21 @@ class Folder:
         (tensor,) = (*call.args, *call.kwargs.values())
         use = Use(silent.get(tensor.via, operand.name))
         args, kwargs = fx.map_arg((args, kwargs), lambda _: use)
-        fold = Fold(call.layer, source, path, args, kwargs, example_of(operand))
+        fold = Fold(
+            self._twin(call.layer), id(call.layer), source, path, args, kwargs, example_of(operand)
+        )
         fold.name = silent[call] = f"silent {len(silent)}"
         fold.after = call.after.name if call.after else None
         fold.users = [node.name for node in call.users]
         return fold
+
+    def _twin(self, layer: nn.Module) -> nn.Module:
+        """As on 2.3, the graph holds another object with the layer's state, so the layer can die."""
+        if self._frame.may_drop_guards:  # Another instance may come to share this graph.
+            return shell(layer, lambda tensor: tensor)
+        twin = object.__new__(type(layer))
+        object.__setattr__(twin, "__dict__", vars(layer))
+        return twin
 
     def _search(self, region: Region, call: LayerCall | None) -> tuple[Any, Proof]:
         self._check_code(region.layer)

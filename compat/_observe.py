@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -38,8 +39,17 @@ class Subject:
     @classmethod
     def of(cls, survey: Survey) -> Subject:
         code = survey.declaration.code
-        place = (code.co_filename, code.co_firstlineno) if code else cls.place
+        if code is None:
+            return cls.guessed(survey.graph)
+        place = code.co_filename, code.co_firstlineno
         return cls(survey.function, survey.module, place, survey.tensors_by_use)
+
+    @classmethod
+    def guessed(cls, graph: fx.Graph) -> Subject:
+        """From the graph alone, for when Dynamo's frame cannot be read."""
+        trace = next((node.stack_trace for node in graph.nodes if node.stack_trace), "")
+        found = re.search(r'File "(.*)", line (\d+), in (.*)', trace)
+        return cls(found[3], "", (found[1], int(found[2]))) if found else cls()
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Planner:
         # The splitter orders a part's inputs itself, and did so on 2.3.
         if not is_ddp_part(self.gm):
             slots, layout.basis = self._arrange(slots)
-            if not RELEASE.is_reference and options.order != "native":
+            if not RELEASE.is_reference and layout.basis != "native":
                 layout.renamed = self._names(slots)
                 self._check_complete(slots)
         layout.order = [slot.node.name for slot in slots]

@@ -33,6 +33,8 @@ class Backend:
 
     __name__: str
     __qualname__: str
+    # The name by which the backend was given, if it was.
+    _reference: str | None = None
 
     def __init__(self, backend: Any, options: Options) -> None:
         self.__wrapped__, self._options = backend, options
@@ -74,6 +76,8 @@ class Backend:
         return hash((self.__name__, self._options.order))
 
     def __reduce__(self) -> Any:
+        if self._reference:
+            return wrapper_for, (self._reference, self._options)
         # A decorated function cannot be pickled by its name, which now stands for this object.
         found: Any = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
@@ -97,7 +101,9 @@ def _unbound(method: Backend) -> Callable[..., Any]:
 
 def wrapper_for(backend: Any, options: Options) -> Backend:
     if isinstance(backend, str):
-        backend = resolve(backend)
+        wrapper = wrapper_for(resolve(backend), options)
+        wrapper._reference = backend
+        return wrapper
     if type(backend) is Backend:
         backend, options = backend.__wrapped__, options.over(backend._options)
     if not callable(backend) and not isinstance(backend, (classmethod, staticmethod)):

@@ -112,11 +112,10 @@ def test_saved_tensor_hooks_reach_aot_autograd():
 
 @since(8)
 def test_a_graph_that_is_passed_again_to_be_specialised(spy):
-    model, args = Net(), tensors(3, 6, 4)
-    for arg in args:
-        torch._dynamo.mark_dynamic(arg, 0, specialize_on=[lambda size: size == 8])
+    model, args = Net(), [torch.randn(6, 4), *tensors(2, 4)]
+    torch._dynamo.mark_dynamic(args[0], 0, specialize_on=[lambda size: size == 8])
     compiled = check(model, wrap(spy), *args)
-    args = tensors(3, 8, 4)
+    args[0] = torch.randn(8, 4)
     torch.testing.assert_close(compiled(*args), model(*args))
     assert len(spy.graphs) == 2
     assert spy.targets("placeholder", 0) == spy.names
@@ -167,6 +166,19 @@ def test_verify_correctness(spy):
         assert spy.names == REORDERED
         check(Net(), wrap(spy), *tensors(3))
         assert (spy.names, spy.layers) == (["L_z_", "L_y_", "L_x_"], ["Linear"])
+
+
+@since(5)
+def test_verify_correctness_checks_the_backend_and_spares_the_model(spy):
+    def wrong(gm, example_inputs):
+        return lambda *args: [result + 1 for result in gm(*args)]
+
+    model = nn.Sequential(nn.BatchNorm1d(4))
+    with torch._dynamo.config.patch(verify_correctness=True):
+        torch.compile(model, backend=wrap(spy))(*tensors(1))
+        assert model[0].num_batches_tracked == 1
+        with pytest.raises(Exception, match="incorrect results"):
+            torch.compile(model, backend=wrap(wrong))(*tensors(1))
 
 
 def test_graphs_that_are_not_dynamos_pass_through(spy):

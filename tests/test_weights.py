@@ -42,7 +42,7 @@ def test_weights_are_the_models_own_tensors(spy, x):
     (gm,) = spy.graphs
     assert spy.names == ["L_x_"]
     assert spy.targets("get_attr") == ["L__self___gain", "L__self___offset", "L__self___plain"]
-    assert gm.L__self___fc is model.fc
+    assert gm.L__self___fc.weight is model.fc.weight
     assert gm.get_parameter("L__self___gain") is model.gain
     assert gm.get_buffer("L__self___offset") is model.offset
     assert gm.L__self___plain is model.plain
@@ -83,6 +83,15 @@ def test_a_deleted_model_is_freed(weights, x):
     for _ in range(3):
         gc.collect()
     assert [reference() is None for reference in references] == [True] * 3
+
+
+def test_a_deleted_layer_is_freed(x):
+    compiled = check(layer := nn.Linear(4, 4), wrap(lambda gm, example_inputs: gm.forward), x)
+    weight = weakref.ref(layer.weight)
+    del layer, compiled
+    for _ in range(3):
+        gc.collect()
+    assert weight() is None
 
 
 def test_repeated_layers_with_a_graph_break(backend, spy, x):

@@ -47,9 +47,6 @@ class _Inductor:
         if hasattr(self, "_last"):
             self._last.reset()
 
-    def __reduce__(self) -> str:
-        return "INDUCTOR"
-
 
 INDUCTOR = _Inductor()
 
@@ -58,6 +55,15 @@ def is_compiled(function: Any) -> bool:
     """It is the result of `torch.compile`, or a module whose `compile()` was called."""
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, name, None) is not None for name in marks)
+
+
+def is_compiling() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
+def is_verifying() -> bool:
+    """Under `verify_correctness`, Dynamo calls the result once while it is still compiling."""
+    return torch._dynamo.config.verify_correctness and is_compiling()
 
 
 def outside_tracing() -> contextlib.AbstractContextManager[Any]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import fx
 
-from .._static import MISSING
+from .._static import MISSING, is_a
 from .frame import Frame
 from .sources import Locator, Place
 
@@ -58,6 +58,8 @@ def _slot(node: fx.Node, position: int, locate: Locator) -> Slot:
     source = getattr(argument, "source", None) or getattr(node, "_dynamo_source", None)
     place = locate(source)
     value = example_of(node) if argument is None else argument.example
+    if argument is None and is_a(place.value, torch.Tensor) and isinstance(value, torch.Tensor):
+        value = place.value  # `aot_compile` has cleared the graph's references by now.
     role: Role = "other"
     if isinstance(value, torch.SymInt):
         role = "size" if type(source).__name__ == "TensorPropertySource" else "int"

@@ -83,8 +83,11 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     caller = next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
     if caller is None:
         return None
-    captured = caller.f_locals["graph_capture_output"].output_graph
-    code = caller.f_locals["fn"].__code__
+    held = caller.f_locals
+    captured = (
+        held.get("graph_capture_output") or held["dynamo_output"].tracer_output
+    ).output_graph
+    code = held["fn"].__code__
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
 
 

@@ -69,6 +69,9 @@ def new_module(
     for name, child in gm.named_children():
         if name.startswith("saved_tensors_hooks"):  # No node uses these, but AOTAutograd does.
             result.add_module(name, child)
+    # Exporters put the module's mode back when they are done, and with it that of the user's layers.
+    layers = [value for value, _ in members.values() if isinstance(value, nn.Module)]
+    result.training = any(layer.training for layer in layers) if layers else gm.training
     result.meta.update(gm.meta)
     for name in _CARRIED:
         if hasattr(gm, name):

@@ -102,9 +102,10 @@ class Layers:
                 autocasts += (node.args,)
             elif node.target is torch.amp.autocast_mode._exit_autocast:
                 autocasts = autocasts[:-1]
-            # Arithmetic on the sizes of a layer's inputs is shared with later nodes.
+            # Arithmetic and assertions on the sizes of a layer's inputs also serve later nodes.
+            on_sizes = is_scalar(node) or node.target is torch.ops.aten._assert_scalar.default
             if not node.op.startswith("call") or (
-                is_scalar(node) and inside.isdisjoint(node.all_input_nodes)
+                on_sizes and inside.isdisjoint(node.all_input_nodes)
             ):
                 continue
             key, layer = self._outermost(node)

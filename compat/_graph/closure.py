@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .._dynamo import backends, graphs
 from .layout import Layout
@@ -23,7 +24,7 @@ def enclose(
         return compiled
     positions = {name: position for position, name in enumerate(layout.inputs)}
     if backends.is_serializable(compiled) and not (layout.weights or layout.floats):
-        return backends.serializable(compiled, [positions[name] for name in layout.order])
+        return backends.serializable(compiled, layout.pick(range(len(positions))))
 
     # Written out for this graph, because picking from `*args` is measurably slower. The source
     # holds nothing but positions and floats.
@@ -43,3 +44,16 @@ def enclose(
     lines.append(f"    return compiled({', '.join(f'a{positions[n]}' for n in layout.order)})")
     exec(compile("\n".join(lines), "<compat closure>", "exec"), scope)
     return scope.pop("reorder")  # type: ignore[no-any-return]
+
+
+def rehearse(compiled: Callable[..., Any], layout: Layout, args: tuple[Any, ...]) -> Any:
+    """A trial call with copies of the weights, which must leave the real ones as they were."""
+    before = [
+        (weight.tensor.data, weight.tensor.data.clone()) for weight in layout.weights.values()
+    ]
+    try:
+        results = compiled(*layout.pick(args))
+        return tree_map_only(torch.Tensor, torch.clone, results)
+    finally:
+        for tensor, values in before:
+            tensor.copy_(values)

@@ -80,13 +80,13 @@ def _call(
     def resolve(value: Any) -> Any:
         return nodes[value.name] if type(value) is Use else value
 
-    target = members.add(call.layer, call.source, call.path)
+    target = members.add(call.identity, call.layer, call.source, call.path)
     args, kwargs = fx.node.map_aggregate((call.args, call.kwargs), resolve)
     node = graph.create_node("call_module", target, args, kwargs, name=target.lower())
     inherited = first.meta if first else {}
     stack = {}
     for key, entry in inherited.get("nn_module_stack", {}).items():
-        if key.partition("@")[0] == str(id(call.layer)):
+        if key.partition("@")[0] == str(call.identity):
             break
         stack[key] = entry
     node.meta = {

@@ -5,6 +5,7 @@ It names nodes and holds none, so it does not keep Dynamo's graph or the user's 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,8 @@ class Fold:
     """One call of a layer, and the nodes that it stands for."""
 
     layer: nn.Module
+    # The id of the user's own layer.
+    identity: int
     source: Any
     path: Path
     args: tuple[Any, ...]
@@ -67,6 +70,11 @@ class Layout:
     forwards: dict[str, str] = field(default_factory=dict)
     # The paths of modules by id, for `nn_module_stack`.
     modules: dict[int, Path] = field(default_factory=dict)
+
+    def pick(self, arguments: Sequence[Any]) -> list[Any]:
+        """The backend's arguments, from Dynamo's."""
+        by_name = dict(zip(self.inputs, arguments, strict=True))
+        return [by_name[name] for name in self.order]
 
     @property
     def keeps_arguments(self) -> bool:

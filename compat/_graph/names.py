@@ -45,12 +45,12 @@ class Members:
         # A variable may be called `graph` or `forward`.
         self._taken = set(dir(gm))
 
-    def add(self, value: Any, source: Any, path: Path) -> str:
-        if id(value) not in self._names:
-            name = self._names[id(value)] = unused(member_name(path), self._taken)
+    def add(self, identity: int, value: Any, source: Any, path: Path) -> str:
+        if identity not in self._names:
+            name = self._names[identity] = unused(member_name(path), self._taken)
             self._taken.add(name)
             self.added[name] = value, source
-        return self._names[id(value)]
+        return self._names[identity]
 
 
 def restore_module_stacks(graph: fx.Graph, layout: Layout) -> None:

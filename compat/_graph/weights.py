@@ -14,7 +14,7 @@ def attach(graph: fx.Graph, nodes: dict[str, fx.Node], layout: Layout, members: 
     for user in list(graph.nodes) if pending else ():
         for placeholder in user.all_input_nodes:
             if weight := pending.pop(placeholder, None):
-                target = members.add(weight.tensor, weight.source, weight.path)
+                target = members.add(id(weight.tensor), weight.tensor, weight.source, weight.path)
                 with graph.inserting_before(user):
                     node = graph.create_node("get_attr", target, name=target.lower())
                 node.meta = {k: v for k, v in placeholder.meta.items() if k != "grapharg"}

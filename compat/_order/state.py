@@ -176,7 +176,8 @@ class Walk:
         if cls in _ITERATORS:  # `__reduce__` shows what is left without consuming it.
             _, (sequence,), *start = live.__reduce__()
             left = sequence[start[0] or 0 :] if start else sequence
-            return iter(self.touch(self.load(left, lazy.path, lazy.owned)))
+            # 2.3 touched all of an iterator's items with it.
+            return iter(list(map(self.touch, self.touch(self.load(left, lazy.path, lazy.owned)))))
         content = self._content(lazy)
         if cls in (list, tuple, dict, collections.deque):
             return content

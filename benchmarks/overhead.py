@@ -1,0 +1,149 @@
+"""What the shim costs: wrapped/bare ratios around a backend that does no work.
+
+Bare and wrapped runs alternate within one run of this script. docs/cost.md has the method.
+"""
+
+import argparse
+import gc
+import resource
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+from torch import nn
+
+from compat.backend import wrap
+
+
+def idle(gm, example_inputs):
+    """Its code returns prepared results, so a call costs only what surrounds it."""
+    (outputs,) = next(iter(reversed(gm.graph.nodes))).args
+    results = [torch.zeros(1) for _ in outputs]
+    return lambda *args: results
+
+
+def in_order(x):
+    return x.sin()
+
+
+def permuted(x, y, z):
+    kept = z
+    return torch.sub(x, y) * kept
+
+
+def stacked(xs, y):
+    kept = y
+    return torch.stack(xs) * kept
+
+
+class Stack(nn.Module):
+    def __init__(self, layers, width=8):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def tensors(count):
+    return [torch.randn(8) for _ in range(count)]
+
+
+def twin(fn):
+    """The same callable with its own code object. Dynamo would search a shared cache in turn."""
+    if isinstance(fn, nn.Module):
+        fn.__class__ = type("Twin", (Stack,), {"forward": twin(Stack.forward)})
+        return fn
+    return type(fn)(fn.__code__.replace(), fn.__globals__)
+
+
+def alternate(measure, rounds):
+    """The medians of the bare figure and of wrapped/bare. Each goes first in every other round."""
+    pairs = []
+    for turn in range(rounds):
+        figures = {wrapped: measure(wrapped) for wrapped in (bool(turn % 2), not turn % 2)}
+        pairs.append((figures[False], figures[True] / figures[False]))
+    return tuple(map(statistics.median, zip(*pairs, strict=True)))
+
+
+def call_cost(make, args, calls):
+    torch.compiler.reset()
+    compiled = [torch.compile(twin(make()), backend=backend) for backend in (idle, wrap(idle))]
+    for fn in compiled:
+        fn(*args)
+
+    def measure(wrapped):
+        fn, start = compiled[wrapped], time.perf_counter()
+        for _ in range(calls):
+            fn(*args)
+        return (time.perf_counter() - start) / calls * 1e6
+
+    return alternate(measure, rounds=400)
+
+
+def compile_cost(make, args, rounds):
+    def measure(wrapped):
+        torch.compiler.reset()
+        fn = torch.compile(make(), backend=wrap(idle, strict=True) if wrapped else idle)
+        gc.collect()
+        start = time.perf_counter()
+        fn(*args)
+        return time.perf_counter() - start
+
+    return alternate(measure, rounds)
+
+
+def peak_memory(layers, wrapped):
+    """In this process, which must be new: the peak resident size in MiB after one compilation."""
+    torch.compile(Stack(layers, 256), backend=wrap(idle) if wrapped else idle)(torch.randn(256))
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def memory_cost(layers):
+    def measure(wrapped):
+        command = [sys.executable, __file__, "--peak", str(layers), str(int(wrapped))]
+        return float(subprocess.run(command, check=True, capture_output=True).stdout)
+
+    return alternate(measure, rounds=1)
+
+
+# First, because a new process starts from its parent's peak.
+CASES = {
+    "peak memory, 100 layers (MiB)": lambda: memory_cost(100),
+    "peak memory, 1,000 layers (MiB)": lambda: memory_cost(1000),
+    "call, nothing to change (µs)": lambda: call_cost(lambda: in_order, tensors(1), 200),
+    "call, three inputs permuted (µs)": lambda: call_cost(lambda: permuted, tensors(3), 200),
+    "call, 200 weights (µs)": lambda: call_cost(lambda: Stack(100), tensors(1), 20),
+    "call, 2,000 inputs (µs)": lambda: call_cost(lambda: stacked, [tensors(1999), *tensors(1)], 4),
+    "compile, 100 layers (s)": lambda: compile_cost(lambda: Stack(100), tensors(1), 11),
+    "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 3),
+    "compile, 2,000 inputs (s)": lambda: compile_cost(
+        lambda: stacked, [tensors(1999), *tensors(1)], 3
+    ),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "only", nargs="?", default="", help="run the cases whose name has this text"
+    )
+    parser.add_argument("--peak", nargs=2, type=int, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if options.peak:
+        print(peak_memory(*options.peak))
+        return
+    print(f"torch {torch.__version__}\n{'case':36}{'bare':>9}{'wrapped/bare':>14}")
+    for name, run in CASES.items():
+        if options.only in name:
+            bare, ratio = run()
+            print(f"{name:36}{bare:9.2f}{ratio:14.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""Real backends do what they did on torch 2.3.1, and without the shim they do not."""
+
+import importlib
+
+import pytest
+import torch
+from nets import AttentionBlock, conv_bn, scale
+from support import ROOT, TORCH, check, python
+
+from compat.backend import wrap
+
+
+@pytest.fixture(params=[True, False], ids=["wrapped", "bare"])
+def wrapped(request):
+    return request.param
+
+
+def maybe_wrap(backend, wrapped):
+    return wrap(backend, strict=True) if wrapped else backend
+
+
+def example(name, needs):
+    pytest.importorskip(needs)
+    return importlib.import_module(name)
+
+
+def scales_right(backend):
+    compiled = torch.compile(scale, backend=backend)
+    return [compiled(torch.ones(2), s)[0].item() for s in (1.5, 2.5, 3.5)] == [1.5, 2.5, 3.5]
+
+
+def test_fx_fuse_folds_batch_norms(wrapped):
+    backend = example("fuse_batch_norm", "torch").FusingBackend()
+    check(conv_bn(), maybe_wrap(backend, wrapped), torch.randn(1, 3, 8, 8))
+    assert backend.batch_norms_left == (0 if wrapped or TORCH < (2, 5) else 2)
+
+
+def test_binding_by_position(wrapped):
+    positional = example("positional", "torch")
+    compiled = torch.compile(
+        positional.gated, backend=maybe_wrap(positional.kernel_backend, wrapped)
+    )
+    result = compiled(torch.tensor(2.0), torch.tensor(7.0), torch.tensor(3.0))
+    assert (result == 8) == (wrapped or TORCH == (2, 3))
+
+
+def test_onnx_folds_batch_norms(wrapped):
+    backend = example("onnx_runtime", "onnxruntime").OnnxBackend()
+    model, x = conv_bn(), torch.randn(1, 3, 8, 8)
+    expected = model(x)
+    torch.testing.assert_close(
+        torch.compile(model, backend=maybe_wrap(backend, wrapped))(x), expected
+    )
+    # On 2.3 and 2.4 the exporter leaves the user's layers in training mode.
+    assert not model[1].training or TORCH < (2, 5)
+    assert backend.operators.count("BatchNormalization") == (0 if wrapped or TORCH < (2, 5) else 2)
+
+
+def test_onnx_with_a_changing_float(wrapped):
+    backend = example("onnx_runtime", "onnxruntime").OnnxBackend()
+    assert scales_right(maybe_wrap(backend, wrapped)) == (wrapped or TORCH < (2, 6))
+
+
+@pytest.mark.slow
+def test_openvino_compiles_one_model_with_one_input(wrapped):
+    openvino = example("openvino_backend", "openvino")
+    model, x = conv_bn(), torch.randn(1, 3, 16, 16)
+    result, inputs = openvino.compile_and_run(model, x, openvino.backend if wrapped else "openvino")
+    # OpenVINO computes in bfloat16 where the processor has it.
+    torch.testing.assert_close(result, model(x), atol=0.03, rtol=0.03)
+    assert (inputs == [1]) == (wrapped or TORCH < (2, 5))
+
+
+@pytest.mark.slow
+def test_turbine_with_a_changing_float(wrapped):
+    pytest.importorskip("shark_turbine")
+    assert scales_right(maybe_wrap("turbine_cpu", wrapped)) == (wrapped or TORCH < (2, 6))
+
+
+@pytest.mark.slow
+def test_turbine_with_attention(wrapped):
+    pytest.importorskip("shark_turbine")
+    try:
+        with torch.no_grad():
+            check(AttentionBlock().eval(), maybe_wrap("turbine_cpu", wrapped), torch.randn(2, 4, 8))
+    except torch._dynamo.exc.BackendCompilerFailed:
+        assert not wrapped
+        assert (2, 5) <= TORCH <= (2, 9)
+    else:
+        assert wrapped or TORCH not in ((2, 5), (2, 9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "needs", "line"),
+    [
+        ("positional", "torch", "wrapped: 8.0"),
+        ("fuse_batch_norm", "torch", "wrapped: 0 of 2 batch norms left"),
+        ("onnx_runtime", "onnxruntime", "wrapped: 1 * s = [1.5, 2.5, 3.5]"),
+        ("openvino_backend", "openvino", "wrapped: inputs per OpenVINO model [1]"),
+        ("iree_turbine", "shark_turbine", "1 * s = [1.5, 2.5, 3.5]"),
+    ],
+)
+def test_examples_run(name, needs, line):
+    pytest.importorskip(needs)
+    assert line in python(ROOT / "examples" / f"{name}.py")
