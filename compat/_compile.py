@@ -19,10 +19,25 @@ from ._graph.closure import enclose, rehearse
 from ._graph.layout import Layout
 from ._graph.rebuild import rebuild
 from ._options import Options
-from ._plan import Planner, Problem
+from ._planning.plan import Planner, Problem
+from ._planning.subject import Subject
+from ._planning.survey import Survey
 from ._records import Input
-from ._survey import Survey
 from .errors import BackendError, CompatError, CompatWarning
+
+_COMPILED_AUTOGRAD = (
+    "compiled autograd fixes the order of its inputs, so its graph is passed on as it is. Pass "
+    "order='native' for it to accept that"
+)
+_UNEXPECTED = (
+    "this torch does not work as compat expects ({!r}). Weights and floats are passed on as they "
+    "are, and inputs follow their first use. Upgrade dynamo-compat"
+)
+_UNGUARDED = (
+    "this call has other weights or floats than the compiled code, and no guard noticed, so it "
+    "runs without the backend. Turn off guard filters and caching_precompile, or pass "
+    "weights='inputs' and floats='inputs'"
+)
 
 
 class Compiler:
@@ -52,45 +67,34 @@ class Compiler:
 
     def _prepare(
         self, gm: fx.GraphModule, example_inputs: list[Any]
-    ) -> tuple[fx.GraphModule, Layout, _observe.Subject]:
+    ) -> tuple[fx.GraphModule, Layout, Subject]:
         if gm in self._layouts:
             layout, subject = self._layouts[gm]
             return rebuild(gm, layout), layout, subject
-        subject = _observe.Subject.guessed(gm.graph)
+        subject = Subject.guessed(gm.graph)
+        keeps_order = RELEASE.is_reference or self.options.order == "native"
         try:
             survey = Survey(gm)
-            subject = _observe.Subject.of(survey)
+            subject = survey.subject
             if graphs.is_compiled_autograd(example_inputs):
                 layout = _unchanged(gm)
-                text = "compiled autograd fixes the order of its inputs, so its graph is passed on as it is"
-                problems = (
-                    []
-                    if RELEASE.is_reference or self.options.order == "native"
-                    else [Problem(text)]
-                )
+                problems = [] if keeps_order else [Problem(_COMPILED_AUTOGRAD)]
             else:
                 planner = Planner(gm, survey, self.options)
                 layout, problems = planner.plan(), planner.problems
             rebuilt = rebuild(gm, layout)
         except Exception as error:
-            layout = _by_first_use(gm) if self.options.order != "native" else _unchanged(gm)
+            self._report(subject, Problem(_UNEXPECTED.format(error)), error)
+            layout, problems = _unchanged(gm) if keeps_order else _by_first_use(gm), []
             rebuilt = rebuild(gm, layout)
-            text = (
-                f"this torch does not work as compat expects ({error!r}). Weights and floats are "
-                "passed on as they are, and inputs follow their first use. Upgrade dynamo-compat"
-            )
-            self._report(subject, Problem(text), error)
-            problems = []
         for problem in problems:
             self._report(subject, problem)
         _observe.announce(subject, rebuilt, layout)
         self._layouts[gm] = layout, subject
         return rebuilt, layout, subject
 
-    def _report(
-        self, subject: _observe.Subject, problem: Problem, cause: Exception | None = None
-    ) -> None:
-        file, line = (problem.code.co_filename, problem.line) if problem.code else subject.place
+    def _report(self, subject: Subject, problem: Problem, cause: Exception | None = None) -> None:
+        file, line = (problem.code.co_filename, problem.line) if problem.code else subject.place[:2]
         inner = f"in {problem.code.co_name}, " if problem.code else ""
         message = f"{subject.name} ({inner}{file}, line {line}): {problem.text}."
         if self.options.strict:
@@ -100,7 +104,7 @@ class Compiler:
             warnings.warn_explicit(message, CompatWarning, file, line)
 
     def _otherwise(
-        self, gm: fx.GraphModule, compiled: Any, layout: Layout, subject: _observe.Subject
+        self, gm: fx.GraphModule, compiled: Any, layout: Layout, subject: Subject
     ) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             # DDP makes the first call, with fake tensors, and AOTAutograd counts on getting it.
@@ -108,12 +112,7 @@ class Compiler:
                 return compiled(*layout.pick(args))
             if backends.is_verifying():
                 return rehearse(compiled, layout, args)
-            text = (
-                "this call has other weights or floats than the compiled code, and no guard "
-                "noticed, so it runs without the backend. Turn off guard filters and "
-                "caching_precompile, or pass weights='inputs' and floats='inputs'"
-            )
-            self._report(subject, Problem(text))
+            self._report(subject, Problem(_UNGUARDED))
             return gm(*args)
 
         return run

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import fx
@@ -16,40 +13,13 @@ from ._dynamo.describe import placeholders
 from ._dynamo.graphs import attribute_of
 from ._graph.layout import Layout, Use
 from ._graph.names import member_name
+from ._planning.subject import Subject
 from ._records import Received
 from ._report import GraphReport, Row
-
-if TYPE_CHECKING:
-    from ._survey import Survey
 
 logger = logging.getLogger("compat")
 # Shared by all threads, as a test may compile in any.
 _watchers: dict[int, list[tuple[Received, GraphReport]]] = {}
-
-
-@dataclass(frozen=True)
-class Subject:
-    """The function that a graph was traced from."""
-
-    name: str = "<unknown>"
-    module: str = ""
-    place: tuple[str, int] = ("<unknown>", 0)
-    first_use: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, survey: Survey) -> Subject:
-        code = survey.declaration.code
-        if code is None:
-            return cls.guessed(survey.graph)
-        place = code.co_filename, code.co_firstlineno
-        return cls(survey.function, survey.module, place, survey.tensors_by_use)
-
-    @classmethod
-    def guessed(cls, graph: fx.Graph) -> Subject:
-        """From the graph alone, for when Dynamo's frame cannot be read."""
-        trace = next((node.stack_trace for node in graph.nodes if node.stack_trace), "")
-        found = re.search(r'File "(.*)", line (\d+), in (.*)', trace)
-        return cls(found[3], "", (found[1], int(found[2]))) if found else cls()
 
 
 @contextlib.contextmanager
@@ -102,13 +72,9 @@ def _rows(received: Received, layout: Layout) -> tuple[Row, ...]:
         if name in kept:
             becomes = f"input {received.inputs[kept[name]][0]}"
         elif weight := layout.weights.get(name):
-            layer, target = layers.get(id(weight.tensor)), member_name(weight.path)
-            is_inside = layer and target not in received.attributes
-            becomes = (
-                f"attribute of layer {member_name(layer)}"
-                if layer and is_inside
-                else f"attribute {target}"
-            )
+            becomes = f"attribute {member_name(weight.path)}"
+            if id(weight.tensor) in layers and member_name(weight.path) not in received.attributes:
+                becomes = f"attribute of layer {member_name(layers[id(weight.tensor)])}"
         elif type(value := layout.floats.get(name, layout.constants.get(name))) is Use:
             becomes = f"same as {layout.inputs[value.name].path}"
         else:

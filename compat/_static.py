@@ -16,7 +16,8 @@ _namespace = type.__dict__["__dict__"].__get__
 
 
 def is_a(value: Any, *classes: type) -> bool:
-    return inherits(type(value), *classes)
+    """`isinstance`, for classes of Python's and torch's own."""
+    return issubclass(type(value), classes)
 
 
 def inherits(cls: type, *classes: type) -> bool:
@@ -44,8 +45,9 @@ def stored(value: Any, name: str) -> Any:
     if name in own:
         return own[name]
     for store in MODULE_STORES:
-        if is_a(entries := own.get(store), dict) and dict.__contains__(entries, name):
-            return dict.__getitem__(entries, name)  # type: ignore[arg-type]
+        held: Any = own.get(store)
+        if is_a(held, dict) and dict.__contains__(held, name):
+            return dict.__getitem__(held, name)
     slot = class_attribute(type(value), name)
     if type(slot) in SLOTS:
         try:

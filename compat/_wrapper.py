@@ -1,7 +1,7 @@
 """The object that Dynamo gets in a backend's place.
 
-It is a plain object, with wrapt at work inside it. Dynamo must never see a proxy: a proxy equals
-its target, so Dynamo would reuse the bare backend's code, and a `__getattr__` crashes some releases.
+It is a plain object, with wrapt at work inside it. Dynamo must never see a proxy: one equals its
+target, so Dynamo would reuse the bare backend's code, and a `__getattr__` crashes some releases.
 """
 
 from __future__ import annotations
@@ -101,9 +101,9 @@ def _unbound(method: Backend) -> Callable[..., Any]:
 
 def wrapper_for(backend: Any, options: Options) -> Backend:
     if isinstance(backend, str):
-        wrapper = wrapper_for(resolve(backend), options)
-        wrapper._reference = backend
-        return wrapper
+        named = wrapper_for(resolve(backend), options)
+        named._reference = backend
+        return named
     if type(backend) is Backend:
         backend, options = backend.__wrapped__, options.over(backend._options)
     if not callable(backend) and not isinstance(backend, (classmethod, staticmethod)):

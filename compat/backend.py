@@ -19,8 +19,8 @@ from . import _recording
 from ._dynamo.describe import placeholders
 from ._graph.permute import INPUT
 from ._options import Floats, Options, Order, Weights
+from ._planning.survey import Survey
 from ._records import Input
-from ._survey import Survey
 from ._wrapper import Backend, wrapper_for
 from .errors import BackendError, OptionError
 

@@ -14,6 +14,9 @@ def fresh_dynamo():
     torch._dynamo.reset()
     # 2.3 would go on tracing through every class that an earlier test had hooked.
     torch._dynamo.mutation_guard.GenerationTracker.dynamic_classes.clear()
+    # 2.6 would go on specialising every float that an earlier test's backend could not take.
+    if state := getattr(torch._dynamo.symbolic_convert, "TensorifyState", None):
+        state.force_specializations.clear()
 
 
 @pytest.fixture

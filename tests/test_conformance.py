@@ -1,4 +1,4 @@
-"""Every program gives the backend what real torch 2.3.1 gave it. On 2.3 this checks the recordings."""
+"""Every program gives a backend what torch 2.3.1 gave it. On 2.3 this checks the recordings."""
 
 import contextlib
 

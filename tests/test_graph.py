@@ -22,7 +22,7 @@ class Net(nn.Module):
 
 
 def intercept(backend):
-    """A backend that calls `backend`, and the list of (Dynamo's graph, the result) that it fills."""
+    """A backend that calls `backend`, and the list that gets (Dynamo's graph, the result)."""
     seen = []
 
     def outer(gm, example_inputs):

@@ -9,8 +9,8 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.utils import parametrize
 
-from compat import _folding
 from compat._order import state
+from compat._planning import folding
 from compat.backend import wrap
 from compat.errors import CompatWarning
 
@@ -81,7 +81,7 @@ def test_a_hook_that_changes_the_result_changes_it_once(spy):
 def test_a_layer_with_a_hook_inside_stays_inlined(spy):
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
     layer.linear1.register_forward_hook(lambda module, args, result: result * 2)
-    with pytest.warns(CompatWarning, match="self.layer cannot be a call_module node: its hooks"):
+    with pytest.warns(CompatWarning, match="self.layer .*call_module node: its hooks"):
         check(Calls(layer), wrap(spy), *tensors(1))
     assert (len(spy.names), spy.layers, len(spy.targets("get_attr"))) == (1, [], 12)
     with pytest.raises(BackendCompilerFailed, match="its hooks"):
@@ -120,8 +120,8 @@ def test_side_effects_inside_a_layer_are_not_repeated(spy):
 
 @since(5)
 def test_wrongly_guessed_arguments_are_not_believed(monkeypatch, spy):
-    proposal = _folding.Folder._proposal
-    monkeypatch.setattr(_folding.Folder, "_proposal", lambda *a: (proposal(*a)[0][::-1], {}))
+    proposal = folding.Folder._proposal
+    monkeypatch.setattr(folding.Folder, "_proposal", lambda *a: (proposal(*a)[0][::-1], {}))
     check(Attends(), wrap(spy, strict=True), *tensors(2))
     assert spy.layers == ["MultiheadAttention", "KLDivLoss"]
 
@@ -148,6 +148,34 @@ def test_checking_a_layer_leaves_its_state_and_the_generator_alone(spy):
         results.append(run(x))
     torch.testing.assert_close(*results)
     assert model[0].num_batches_tracked == 2
+
+
+@since(5)
+def test_a_layer_that_forward_assigns_to_stays_inlined_as_on_the_reference(spy):
+    class Frozen(Calls):
+        def forward(self, x):
+            self.layer.training = False
+            return self.layer(x)
+
+    model, x = Frozen(nn.Dropout()).eval(), torch.ones(50)
+    compiled = check(model, wrap(spy), x)
+    model.layer.train()
+    assert torch.equal(compiled(x), x)
+    assert spy.layers == []
+
+
+@since(5)
+def test_a_layer_whose_part_forward_assigns_to_stays_inlined(spy):
+    class Frozen(Calls):
+        def forward(self, x):
+            self.layer.dropout.training = False
+            return self.layer(x)
+
+    model, (x,) = Frozen(nn.TransformerEncoderLayer(4, 2, 8)).eval(), tensors(1)
+    with pytest.warns(CompatWarning, match="assigns to it"):
+        compiled = check(model, wrap(spy), x)
+    model.layer.dropout.train()
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_a_lazy_layer(spy):

@@ -22,8 +22,8 @@ def both_ranks(kind, tmp_path):
 
 
 def test_ddp_with_its_graph_splitter(tmp_path):
-    # Three parts, each with two inputs and two layers, as on 2.3.1.
-    assert both_ranks("ddp", tmp_path) == [[[2, 2]] * 3] * 2
+    # Three parts, each with two inputs and three layers, as on 2.3.1.
+    assert both_ranks("ddp", tmp_path) == [[[2, 3]] * 3] * 2
 
 
 @since(7)

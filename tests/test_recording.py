@@ -89,7 +89,7 @@ def test_missing_layers_are_a_difference(spy):
 
 
 def test_a_missing_graph_is_a_difference(spy):
-    with pytest.raises(AssertionError, match="-graph of Net.forward"), verify(STORED):
+    with pytest.raises(AssertionError, match=r"-graph of Net\.forward"), verify(STORED):
         check(reordered, wrap(spy), *tensors(3))
 
 
@@ -131,7 +131,7 @@ def test_a_failed_run_leaves_the_old_file_whole(monkeypatch, tmp_path, spy, fail
         raise OSError(28, "No space left on device")
 
     (path := tmp_path / "old.json").write_bytes(STORED.read_bytes())
-    with pytest.raises((KeyError, RecordingError), match="in the block|No space"), record(path):
+    with pytest.raises((KeyError, RecordingError), match=r"in the block|No space"), record(path):
         check(reordered, wrap(spy), *tensors(3))
         if failure == "block":
             raise KeyError("in the block")

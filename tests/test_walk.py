@@ -219,7 +219,9 @@ def test_a_branch_that_the_graph_does_not_reveal_is_reported(spy):
         check(fn, wrap(spy), *tensors(2))
 
 
-@pytest.mark.parametrize("moved", ["compat._survey.current_frame", "compat._survey.describe"])
+@pytest.mark.parametrize(
+    "moved", ["compat._planning.survey.current_frame", "compat._planning.survey.describe"]
+)
 def test_moved_internals_cost_only_the_convention(monkeypatch, spy, moved):
     def missing(*args):
         raise ImportError("cannot import name 'InstructionTranslator'")

@@ -91,9 +91,12 @@ def dimensions(example: Any) -> list[Dimension]:
     return [
         Dimension(what, axis, value.node._expr, value.node.expr)
         for what, axis, value in found
-        if isinstance(value, torch.SymInt)
-        and getattr(getattr(value.node, "_expr", 0), "is_Symbol", 0)
+        if isinstance(value, torch.SymInt) and is_symbol(getattr(value.node, "_expr", None))
     ]
+
+
+def is_symbol(expression: Any) -> bool:
+    return bool(getattr(expression, "is_Symbol", False))
 
 
 def traced_dimensions(
@@ -120,7 +123,7 @@ def hint(value: Any) -> Any:
 def expression(value: Any) -> Any:
     """What a symbolic number is known to equal. Any other value is returned as it is."""
     if isinstance(value, (torch.SymInt, torch.SymFloat, torch.SymBool)):
-        found = getattr(value.node, "expr", None)
+        found: Any = getattr(value.node, "expr", None)
         return int(found) if getattr(found, "is_Integer", False) else found
     return value
 

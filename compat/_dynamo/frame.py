@@ -57,6 +57,11 @@ class Frame:
         effects = self.output.side_effects
         return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
 
+    def assigns_to(self, value: Any) -> bool:
+        """The traced code changes this object's attributes or items."""
+        effects = self.output.side_effects
+        return id(value) in effects.id_to_variable and effects.is_modified(effects[value])
+
     @property
     def may_drop_guards(self) -> bool:
         """Precompile caching keeps no guard on an object's identity."""

@@ -17,10 +17,11 @@ _CARRIED = ("compile_subgraph_reason", "_source_to_user_stacks", "shape_env")
 
 def is_from_dynamo(gm: Any) -> bool:
     """False for other graphs, such as those that AOTAutograd gives its own compilers."""
-    return isinstance(gm, fx.GraphModule) and (
-        hasattr(gm, "compile_subgraph_reason")
-        or any("grapharg" in node.meta for node in placeholders(gm.graph))
-    )
+    # An exported graph has the user's own signature.
+    if not isinstance(gm, fx.GraphModule) or type(gm.graph._codegen) is not fx.graph.CodeGen:
+        return False
+    marked = ("grapharg" in node.meta for node in placeholders(gm.graph))
+    return hasattr(gm, "compile_subgraph_reason") or any(marked)
 
 
 def is_ddp_part(gm: fx.GraphModule) -> bool:
@@ -69,7 +70,7 @@ def new_module(
     for name, child in gm.named_children():
         if name.startswith("saved_tensors_hooks"):  # No node uses these, but AOTAutograd does.
             result.add_module(name, child)
-    # Exporters put the module's mode back when they are done, and with it that of the user's layers.
+    # Exporters put the module's mode back when they finish, and with it that of the user's layers.
     layers = [value for value, _ in members.values() if isinstance(value, nn.Module)]
     result.training = any(layer.training for layer in layers) if layers else gm.training
     result.meta.update(gm.meta)

@@ -30,6 +30,12 @@ class Region:
     autocasts: tuple[Any, ...] = ()
 
 
+def module_id(stack_key: str) -> int:
+    """A key of `nn_module_stack` is the module's id, then `@n` for a later call. Else gives 0."""
+    identity = stack_key.partition("@")[0]
+    return int(identity) if identity.isdigit() else 0
+
+
 def has_hooks(module: nn.Module) -> bool:
     own = _static.instance_dict(module)
     return any(own.get(name) for name in _HOOKS)
@@ -66,8 +72,8 @@ class Layers:
             for key, variable in tracked.items()
             if _static.is_a(vars(variable).get("value"), nn.Module)
         }
-        # A hook on one layer made 2.3 trace through every layer of that class.
-        self._hooked = {type(v.value) for v in self._met.values() if has_hooks(v.value)}
+        # A hook on one layer, or an assignment to it, made 2.3 trace through its whole class.
+        self._traced = {type(m) for m in self.modules() if has_hooks(m) or frame.assigns_to(m)}
 
     def __contains__(self, module: nn.Module) -> bool:
         home = _static.home(module)
@@ -75,7 +81,7 @@ class Layers:
             home.startswith(("torch.nn.", "torch.ao."))
             and not home.startswith("torch.nn.parallel")
             and _static.class_attribute(type(module), "forward") is not nn.Sequential.forward
-            and type(module) not in self._hooked
+            and type(module) not in self._traced
             and "forward" not in _static.instance_dict(module)
             and not is_sharded(module)
         )
@@ -85,12 +91,6 @@ class Layers:
 
     def source(self, module: nn.Module) -> Any:
         return getattr(self._met.get(id(module)), "source", None)
-
-    def module_for(self, stack_key: str) -> nn.Module | None:
-        """The module behind a key of `nn_module_stack`: its id, then `@n` for a later call."""
-        identity = stack_key.partition("@")[0]
-        variable = self._met.get(int(identity)) if identity.isdigit() else None
-        return None if variable is None else variable.value
 
     def regions(self, graph: fx.Graph) -> list[Region]:
         found: list[Region] = []
@@ -122,9 +122,9 @@ class Layers:
 
     def _outermost(self, node: fx.Node) -> tuple[str | None, nn.Module | None]:
         for key in node.meta.get("nn_module_stack", ()):
-            module = self.module_for(key)
-            if module is not None and module in self:
-                return key, module
+            variable = self._met.get(module_id(key))
+            if variable is not None and variable.value in self:
+                return key, variable.value
         return None, None
 
 

@@ -12,8 +12,16 @@ from .._static import MISSING, is_a
 from .frame import Frame
 
 # Sources that tell Dynamo how to guard or convert a value, and lead nowhere new.
-_TRANSPARENT = ("NNModuleSource", "NumpyTensorSource", "FloatTensorSource", "OptimizerSource")
-_TRANSPARENT += ("SkipGuardSource", "AttrProxySource", "ConvertIntSource", "DynamicScalarSource")
+_TRANSPARENT = (
+    "NNModuleSource",
+    "NumpyTensorSource",
+    "FloatTensorSource",
+    "OptimizerSource",
+    "SkipGuardSource",
+    "AttrProxySource",
+    "ConvertIntSource",
+    "DynamicScalarSource",
+)
 # Sources that stand for one fixed attribute.
 _ATTRIBUTES = {
     "TypeSource": "__class__",
@@ -44,6 +52,10 @@ class Locator:
             self._known[id(source)] = source, self._follow(source)
         return self._known[id(source)][1]
 
+    def dimension(self, source: Any) -> tuple[Path | None, str, int | None]:
+        """For the source of a size: the tensor's path, what is read of it, and on which axis."""
+        return self(source.base).path, source.prop.name, source.idx
+
     def _follow(self, source: Any) -> Place:
         kind = type(source).__name__
         if kind == "LocalSource":
@@ -64,7 +76,7 @@ class Locator:
         if kind == "DefaultsSource":
             return _item(_attribute(base, source.field), source.idx_key)
         if kind == "TensorPropertySource":
-            return base._replace(path=size_path(base.path, source.prop.name, source.idx))
+            return base._replace(path=size_path(*self.dimension(source)))
         if hasattr(source, "member") or kind in _ATTRIBUTES:
             return _attribute(base, _ATTRIBUTES.get(kind) or source.member)
         if not hasattr(source, "index"):
@@ -73,7 +85,7 @@ class Locator:
         if type(key).__name__ == "ConstDictKeySource":
             keys = _static.entries(base.value)
             key = keys[key.index][0] if keys else key.index
-        if base.path.base and base.path.key in (*_static.MODULE_STORES, "__dict__"):
+        if base.path and base.path.base and base.path.key in (*_static.MODULE_STORES, "__dict__"):
             holder = source.base
             while type(holder).__name__.endswith(_TRANSPARENT):
                 holder = holder.base

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 from .._dynamo import backends, graphs
 from .layout import Layout
+
+# Python builds a longer call item by item, and `itemgetter` is then faster.
+MAX_SPELLED_OUT = 30
 
 
 def enclose(
@@ -26,22 +30,29 @@ def enclose(
     if backends.is_serializable(compiled) and not (layout.weights or layout.floats):
         return backends.serializable(compiled, layout.pick(range(len(positions))))
 
-    # Written out for this graph, because picking from `*args` is measurably slower. The source
-    # holds nothing but positions and floats.
+    # Written out for this graph, because a general function is measurably slower. The source holds
+    # nothing but positions and floats.
     scope: dict[str, Any] = {"compiled": graphs.ready(compiled), "otherwise": otherwise}
+    if len(layout.order) <= MAX_SPELLED_OUT:
+        variable = {name: f"a{position}" for name, position in positions.items()}
+        given = ", ".join(variable.values())
+        picked = ", ".join(variable[name] for name in layout.order)
+    else:
+        variable = {name: f"a[{position}]" for name, position in positions.items()}
+        given, picked = "*a", "*pick(a)"
+        scope["pick"] = operator.itemgetter(*layout.pick(range(len(positions))))
     differences = []
     for name, weight in layout.weights.items():
         scope[f"w{positions[name]}"] = weight.tensor
-        differences.append(f"a{positions[name]} is not w{positions[name]}")
+        differences.append(f"{variable[name]} is not w{positions[name]}")
     for name, value in layout.floats.items():
-        number = f"a{positions[name]}.item()"
+        number = f"{variable[name]}.item()"
         # 0.0 equals -0.0, also to Dynamo's guard.
         differences.append(f"{number} != {value!r}" if value else f"str({number}) != '{value!r}'")
-    given = ", ".join(f"a{position}" for position in positions.values())
     lines = [f"def reorder({given}):"]
     if differences:
         lines.append(f"    if {' or '.join(differences)}: return otherwise({given})")
-    lines.append(f"    return compiled({', '.join(f'a{positions[n]}' for n in layout.order)})")
+    lines.append(f"    return compiled({picked})")
     exec(compile("\n".join(lines), "<compat closure>", "exec"), scope)
     return scope.pop("reorder")  # type: ignore[no-any-return]
 

@@ -32,7 +32,7 @@ class Proof:
     parts: dict[int, tuple[int, ...]]
 
 
-def tensors_of(layer: nn.Module) -> dict[int, torch.Tensor]:
+def tensors_of(layer: nn.Module) -> dict[int, Any]:
     """Every parameter, buffer and plain tensor attribute in the layer, by id."""
     return {
         id(value): value
@@ -80,12 +80,15 @@ class Prover:
     def _signature(self, region: Region, call: Any, weights: dict[int, fx.Node]) -> str:
         """All that a proof rests on, so that one proof serves a model's repeated layers."""
         numbers: dict[Any, Any] = {node: index for index, node in enumerate(region.nodes)}
+        tensors: dict[int, int] = {}
 
         def spell(value: Any) -> Any:
             if isinstance(value, fx.Node):
                 if value not in numbers:
                     example = self._constants.get(value.name, example_of(value))
-                    numbers[value] = len(numbers), spell(example)
+                    # Two nodes may stand for one tensor, which makes them interchangeable.
+                    twin = tensors.setdefault(id(example), len(tensors))
+                    numbers[value] = len(numbers), twin, spell(example)
                 return "%", numbers[value]
             if isinstance(value, torch.Tensor):
                 node = weights.get(id(value))
@@ -104,7 +107,8 @@ class Prover:
             )
             for m in region.layer.modules()
         ]
-        return repr(map_aggregate((call, steps, state, region.autocasts), spell))
+        everything: Any = call, steps, state, region.autocasts
+        return repr(map_aggregate(everything, spell))
 
     def _compare(
         self, region: Region, call: Any, weights: dict[int, fx.Node], mode: Any
@@ -128,7 +132,7 @@ class Prover:
             }
             layer = shell(region.layer, lambda tensor: held[id(tensor)])
             args, kwargs = fx.map_arg(call, values.__getitem__)
-            given = [*aliases.values(), *held.values()]
+            given: list[Any] = [*aliases.values(), *held.values()]
             with mode, Trace(given) as called:
                 result = layer.forward(*args, **kwargs)
             with mode, Trace(given) as inlined:

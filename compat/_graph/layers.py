@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from .._dynamo.describe import is_scalar
+from .._dynamo.regions import module_id
 from .layout import Fold, Layout, Use
 from .names import Members
 
@@ -45,7 +46,9 @@ def _insert_silent(
 def _replace(call: Fold, graph: fx.Graph, nodes: dict[str, fx.Node], members: Members) -> None:
     inlined = [nodes[name] for name in call.nodes]
     with graph.inserting_before(inlined[-1]):
-        picked = {(): _call(call, graph, nodes, members, inlined[0])}
+        picked: dict[tuple[int, ...], fx.Node] = {
+            (): _call(call, graph, nodes, members, inlined[0])
+        }
         for name, indices in call.results.items():
             for depth, index in enumerate(indices):
                 if indices[: depth + 1] not in picked:
@@ -86,7 +89,7 @@ def _call(
     inherited = first.meta if first else {}
     stack = {}
     for key, entry in inherited.get("nn_module_stack", {}).items():
-        if key.partition("@")[0] == str(call.identity):
+        if module_id(key) == call.identity:
             break
         stack[key] = entry
     node.meta = {

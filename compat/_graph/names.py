@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from .._dynamo.regions import module_id
 from .._paths import Path
 from .layout import Layout
 
@@ -60,8 +61,7 @@ def restore_module_stacks(graph: fx.Graph, layout: Layout) -> None:
         stack = {}
         for key, (source, cls) in node.meta.get("nn_module_stack", {}).items():
             if key not in spelled:
-                identity = key.partition("@")[0]
-                path = layout.modules.get(int(identity)) if identity.isdigit() else None
+                path = layout.modules.get(module_id(key))
                 spelled[key] = (member_name(path), path.source()) if path else (key, source)
             stack[spelled[key][0]] = spelled[key][1], cls
         if stack:

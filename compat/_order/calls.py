@@ -47,11 +47,9 @@ def call(walk: Walk, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> An
     live, cls = callee.live, callee.cls
     if model := library.model_of(live):
         return model(walk, args, kwargs)
-    if cls in (types.MethodType, types.BuiltinMethodType) and live.__name__ == "apply":
-        if _static.is_a(live.__self__, torch.autograd.function.FunctionMeta):
-            return _apply_function(
-                walk, walk.adopt(live.__self__, callee.path and callee.path.base), args, kwargs
-            )
+    if _is_function_apply(live):
+        owner = walk.adopt(live.__self__, callee.path and callee.path.base)
+        return _apply_function(walk, owner, args, kwargs)
     if "_torchdynamo_inline" in _static.instance_dict(live):  # A scripted or compiled function.
         return call(walk, attributes.get(walk, callee, "_torchdynamo_inline"), args, kwargs)
     if cls is types.FunctionType:
@@ -212,6 +210,14 @@ def _construct(walk: Walk, callee: Object, args: list[Any], kwargs: dict[str, An
         return opaque(walk, args, kwargs)
     call(walk, walk.adopt(init, callee.path), [made, *args], kwargs)
     return made
+
+
+def _is_function_apply(live: Any) -> bool:
+    return (
+        type(live) in (types.MethodType, types.BuiltinMethodType)
+        and _static.is_a(live.__self__, torch.autograd.function.FunctionMeta)
+        and live.__name__ == "apply"
+    )
 
 
 def _apply_function(walk: Walk, cls: Object, args: list[Any], kwargs: dict[str, Any]) -> Any:

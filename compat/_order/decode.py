@@ -30,7 +30,7 @@ class Op(NamedTuple):
 class Program(NamedTuple):
     ops: list[Op]
     # Jumps name bytecode offsets. This gives each offset's place in `ops`.
-    index: dict[int, int]
+    places: dict[int, int]
 
 
 _SYMBOLS = "+ - * / // % ** @ << >> & | ^".split()  # noqa: SIM905
@@ -51,8 +51,8 @@ def _operator(name: str, count: int = 2) -> list[Step]:
 
 _POP: Step = ("pop",)
 _NULL: Step = ("const", NULL)
-_NOTHING = ("NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "GEN_START")
-_NOTHING += ("NOT_TAKEN", "TO_BOOL", "KW_NAMES")
+_NOTHING = ["NOP", "RESUME", "PRECALL", "EXTENDED_ARG", "MAKE_CELL", "COPY_FREE_VARS", "GEN_START"]
+_NOTHING += ["NOT_TAKEN", "TO_BOOL", "KW_NAMES"]
 
 # Instructions whose argument does not matter.
 _FIXED: dict[str, list[Step]] = {
@@ -140,7 +140,7 @@ def decode(code: CodeType) -> Program:
     keywords: Any = None
     for instruction in instructions:
         at = instruction.offset
-        program.index[at] = len(program.ops)
+        program.places[at] = len(program.ops)
         if instruction.opname == "KW_NAMES":
             keywords = code.co_consts[instruction.arg or 0]
         if instruction.opname == "CALL" and keywords:

@@ -121,6 +121,14 @@ def _next(walk: Walk, iterator: Any, *default: Any) -> Any:
     return natively(next, protocols.iterate(walk, iterator), *default)
 
 
+def _dict(walk: Walk, items: Any = (), /, **named: Any) -> Any:
+    return protocols.mapping(walk, items) | named
+
+
+def _set(walk: Walk, iterable: Any = ()) -> Any:
+    return natively(set, walk.settle(protocols.unpack(walk, iterable)))
+
+
 def _reversed(walk: Walk, value: Any) -> Any:
     return reversed(protocols.unpack(walk, value))
 
@@ -243,7 +251,7 @@ def _table() -> dict[int, Call]:
     from torch import _dynamo
 
     arithmetic = "add sub mul truediv floordiv mod pow matmul neg and_ or_ xor iadd imul getitem"
-    pure = [abs, bool, complex, divmod, float, format, int, pow, range, repr, round, slice, str]
+    pure = [abs, complex, divmod, float, format, int, pow, range, repr, round, slice, str]
     pure += [chr, ord, operator.index, itertools.count, itertools.repeat]
     pure += [torch.Size, torch.device, torch.finfo, torch.iinfo, torch.promote_types]
     pure += [torch.get_default_dtype, *(f for f in vars(math).values() if type(f) is type(len))]
@@ -260,12 +268,10 @@ def _table() -> dict[int, Call]:
             f: _operator(f)
             for f in map(vars(operator).get, f"{arithmetic} eq ne lt le gt ge".split())
         },
-        **dict.fromkeys(
-            (set, frozenset),
-            lambda w, items=(): natively(set, w.settle(protocols.unpack(w, items))),
-        ),
-        dict: lambda walk, items=(), /, **named: protocols.mapping(walk, items) | named,
-        bool: lambda walk, value=False: protocols.truth(walk, value),
+        set: _set,
+        frozenset: _set,
+        dict: _dict,
+        bool: protocols.truth,
         len: protocols.length,
         iter: protocols.iterate,
         isinstance: is_instance,

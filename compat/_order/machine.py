@@ -164,7 +164,8 @@ class Machine:
 
     def do_store_item(self) -> None:
         value, target, key = self.take(3)
-        protocols.store_item(self.walk, *rules.operands(self.walk, target, key), value)
+        target, key = rules.operands(self.walk, target, key)
+        protocols.store_item(self.walk, target, key, value)
 
     def do_operator(self, function: Any, count: int) -> None:
         values = rules.operands(self.walk, *self.take(count))

@@ -16,88 +16,75 @@ from .._paths import Path
 class Declaration:
     def __init__(self, frame: Frame | None) -> None:
         self._frame = frame
-        self._positions: dict[int, dict[Any, int]] = {}
-        self._values: dict[Path, Any] = {}
-        self.code = frame.written_code if frame else None
+        self._members: dict[Path, dict[Any, tuple[int, Any]]] = {}
         self.target = frame.forwards_to if frame else None
         # The declared function, where the frame is only Dynamo's wrapper around it.
         self.function = _declared(self.target)
-        if self.function:
-            self.code = self.function.__code__
+        self.code = (
+            self.function.__code__ if self.function else frame.written_code if frame else None
+        )
         self._ranks = {name: rank for rank, name in enumerate(_variables(self.code))}
+        variables = frame.locals if frame and not self.function else {}
+        self._first_names = {id(variables[n]): n for n in reversed(self._ranks) if n in variables}
 
     def rebase(self, path: Path) -> Path:
         """The path from the declared function's variables: `args[0]` of a module is `input`."""
-        if not self.function or (path.base is None and path[1:] != ("local", "fn")):
+        if self.function is None:
             return path
-        code = self.function.__code__
-        bound = type(self.target) is not types.FunctionType
-        positional = code.co_varnames[bound : code.co_argcount]
         if path.base is None:
-            return Path(None, "local", "self") if _static.is_a(self.target, nn.Module) else path
-        if path.base == (None, "local", "args"):
+            is_module = path == _local("fn") and _static.is_a(self.target, nn.Module)
+            return _local("self") if is_module else path
+        if path.base == _local("args"):
+            declared = inspect.getargs(self.function.__code__)
+            is_bound = type(self.target) is not types.FunctionType
+            positional = declared.args[is_bound : self.function.__code__.co_argcount]
             if path.key < len(positional):
-                return Path(None, "local", positional[path.key])
-            rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount]
-            return Path(Path(None, "local", rest), "item", path.key - len(positional))
-        if path.base == (None, "local", "kwargs") and path.key in self._ranks:
-            return Path(None, "local", path.key)
+                return _local(positional[path.key])
+            return Path(_local(declared.varargs or "args"), "item", path.key - len(positional))
+        if path.base == _local("kwargs") and path.key in self._ranks:
+            return _local(path.key)
         return path._replace(base=self.rebase(path.base))
 
     def is_argument(self, path: Path) -> bool:
         """It comes from a parameter, or from a variable that was live at a graph break."""
         root = self.rebase(path).chain()[0]
         enclosed = self._frame.code.co_freevars if self._frame else ()
-        is_own = root.key in self._ranks or root.key not in enclosed
-        return root.step == "local" and is_own
+        return root.step == "local" and (root.key in self._ranks or root.key not in enclosed)
 
-    def earliest(self, path: Path, value: Any) -> Path:
+    def earliest(self, path: Path, tensor: Any) -> Path:
         """A tensor that is passed twice is one input. It counts as the first parameter."""
-        variables = self._frame.locals if self._frame and not self.function else {}
-        name = next((name for name in self._ranks if variables.get(name) is value), None)
-        return Path(None, "local", name) if name else path
+        return _local(self._first_names[id(tensor)]) if id(tensor) in self._first_names else path
 
     def rank(self, path: Path) -> tuple[Any, ...]:
         """Parameters, other variables, closure variables and globals. Items keep their order."""
         root, *steps = self.rebase(path).chain()
         group = 0 if self.is_argument(path) else 1 if root.step == "local" else 2
-        start = (self._ranks.get(root.key, len(self._ranks)), len(root.key) * (not group), root.key)
-        prefixes = path.chain()
-        return (
-            group,
-            start,
-            [self._position(step) for step in prefixes[len(prefixes) - len(steps) :]],
-        )
+        declared = self._ranks.get(root.key, len(self._ranks)) if group == 0 else 0
+        own_steps = path.chain()[-len(steps) :] if steps else []
+        positions = [(self._member(step)[0], str(step.plain_key)) for step in own_steps]
+        return group, declared, root.key, positions
 
-    def _position(self, path: Path) -> tuple[int, str]:
-        assert path.base is not None
-        holder = self._value(path.base)
-        if id(holder) not in self._positions:
+    def _member(self, path: Path) -> tuple[int, Any]:
+        """The place of the path's last step in its container, and the value there."""
+        if path.base is None:
+            frame = self._frame
+            scope = {} if frame is None else frame.locals if path.step == "local" else frame.globals
+            return 0, scope.get(path.key)
+        if path.base not in self._members:
+            holder = self._member(path.base)[1]
             own = _static.instance_dict(holder)
-            stores = [own.get(store, {}) for store in _static.MODULE_STORES]
-            keys = [key for key, _ in _static.entries(holder)] or [
-                k for s in (*stores, own) for k in s
+            stores = [*(own.get(name, {}) for name in _static.MODULE_STORES), own]
+            items = [
+                *_static.entries(holder),
+                *(item for store in stores for item in store.items()),
             ]
-            self._positions[id(holder)] = {key: n for n, key in enumerate(keys)}
-        key = path.plain_key
-        return key if type(key) is int and not _static.is_a(holder, dict) else self._positions[
-            id(holder)
-        ].get(key, 0), str(key)
+            self._members[path.base] = {key: (n, value) for n, (key, value) in enumerate(items)}
+        members, key = self._members[path.base], path.plain_key
+        return members.get(key) or members.get(str(key), (0, None))
 
-    def _value(self, path: Path) -> Any:
-        if path not in self._values:
-            if path.base is None:
-                scope = self._frame and (
-                    self._frame.locals if path.step == "local" else self._frame.globals
-                )
-                found = (scope or {}).get(path.key)
-            elif path.step in ("item", "field"):
-                key = path.plain_key
-                found = dict(_static.entries(self._value(path.base))).get(key)
-            else:
-                found = _static.stored(self._value(path.base), str(path.plain_key))
-            self._values[path] = found
-        return self._values[path]
+
+def _local(name: str) -> Path:
+    return Path(None, "local", name)
 
 
 def _declared(target: Any) -> types.FunctionType | None:

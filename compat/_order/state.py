@@ -28,6 +28,8 @@ MAX_DEPTH = 100
 CONSTANTS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes}
 CONSTANTS |= {range, types.CodeType, torch.Size, torch.dtype, torch.device, torch.layout}
 CONSTANTS |= {torch.memory_format, torch.finfo, torch.iinfo}
+# Whether to jump, by code, line and operation.
+Choices = dict[tuple[types.CodeType, int, int], bool]
 _ITERATORS = {type(iter(())), type(iter([])), type(iter(range(0)))}
 
 
@@ -61,7 +63,7 @@ class Task:
 
 
 class Walk:
-    def __init__(self, task: Task, choices: dict[Hashable, bool]) -> None:
+    def __init__(self, task: Task, choices: Choices) -> None:
         self.task = task
         self.cursor = Cursor(task.frame.graph, task.regions)
         # The first touch of each tensor and module, by id, and of each integer, by path.
@@ -98,13 +100,10 @@ class Walk:
 
     def suspect(self, reason: str, since: int | None = None) -> None:
         """From here on, or from touch number `since`, the order is not certain."""
-        code = self.task.frame.code
-        where = (
-            (self.frames[-1].code, self.frames[-1].line)
-            if self.frames
-            else (code, code.co_firstlineno)
-        )
-        self.doubt = self.doubt or (reason, *where, len(self.touched) if since is None else since)
+        code = self.frames[-1].code if self.frames else self.task.frame.code
+        line = self.frames[-1].line if self.frames else code.co_firstlineno
+        since = len(self.touched) if since is None else since
+        self.doubt = self.doubt or (reason, code, line, since)
 
     def load(self, live: Any, path: Path | None = None, owned: bool = False) -> Any:
         """A live value, untouched. An integer waits too, as it may be an input."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
 from .._paths import Path
 from . import rules
 from .machine import Machine
-from .state import Task, Walk
-from .values import Ended, Function, Lost, Raised
+from .state import Choices, Task, Walk
+from .values import Ended, Function, Lost, Raised, Tensor
 
 MAX_ATTEMPTS = 32
 
@@ -42,7 +43,7 @@ def walk(task: Task) -> Walk:
     return best
 
 
-def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
+def _attempt(task: Task, choices: Choices) -> Walk:
     walk, frame = Walk(task, choices), task.frame
     variables = {
         name: walk.load(value, Path(None, "local", name)) for name, value in frame.locals.items()
@@ -54,17 +55,17 @@ def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
     try:
         if (outer := frame.outer_arguments()) is not None:
             rules.operands(walk, *(variables.get(name) for name in frame.code.co_freevars))
-            first = variables.get(frame.code.co_varnames[0]) if outer else None
-            rules.enter_function(
-                walk, [first if frame.code.co_argcount or not outer else walk.touch(first)[0]]
-            )
-        result = Machine(walk, Function(frame.code, frame.globals), variables).run()
+            rules.enter_function(walk, [_first_argument(walk, variables) for _ in outer[:1]])
+        machine = Machine(walk, Function(frame.code, frame.globals), variables)
+        try:
+            live = [machine.run()]
+        except Ended:
+            live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
+            live = [value for value in live if type(value) is Tensor]
         walk.completed = True
-        for tensor in walk.tensors([result]):
+        for tensor in walk.tensors(live):
             if tensor.via:
                 tensor.via.users.append(next(iter(reversed(frame.graph.nodes))))
-    except Ended:
-        walk.completed = True
     except Raised as raised:
         walk.suspect(f"it seems to raise {raised.args[0].__name__}")
     except Lost as lost:
@@ -74,7 +75,14 @@ def _attempt(task: Task, choices: dict[Hashable, bool]) -> Walk:
     return walk
 
 
-def _alternatives(walk: Walk, given: int) -> list[dict[Hashable, bool]]:
+def _first_argument(walk: Walk, variables: dict[str, Any]) -> Any:
+    code = walk.task.frame.code
+    if code.co_argcount:
+        return variables.get(code.co_varnames[0])
+    return walk.touch(variables[code.co_varnames[code.co_kwonlyargcount]])[0]
+
+
+def _alternatives(walk: Walk, given: int) -> list[Choices]:
     """Choices that differ from the walk's at one of the branches that it was not given."""
     made = list(walk.choices.items())
     return [dict([*made[:n], (made[n][0], not made[n][1])]) for n in range(given, len(made))]

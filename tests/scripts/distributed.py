@@ -18,7 +18,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(600, 600) for _ in range(3))
-        self.act = nn.Tanh()
+        self.act = nn.Sequential(nn.Tanh(), nn.Identity())
 
     def forward(self, x, y):
         kept = y

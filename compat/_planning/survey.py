@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import functools
-import gc
-import types
 from collections.abc import Hashable
 from typing import Any
 
 from torch import fx, nn
 
-from . import _static
-from ._dynamo.describe import Slot, describe, traced_dimensions
-from ._dynamo.frame import current_frame
-from ._dynamo.regions import Layers
-from ._dynamo.release import RELEASE
-from ._dynamo.sources import Locator, size_path
-from ._folding import Folder
-from ._graph import floats
-from ._order.signature import Declaration
-from ._order.sizes import Size, place_sizes
-from ._order.state import Task, Walk
-from ._order.walk import walk
-from ._paths import Path
-from ._records import Input, Kind, tensor_paths
+from .. import _static
+from .._dynamo.describe import Slot, describe, traced_dimensions
+from .._dynamo.frame import current_frame
+from .._dynamo.regions import Layers
+from .._dynamo.release import RELEASE
+from .._dynamo.sources import Locator, size_path
+from .._order.signature import Declaration
+from .._order.sizes import Size, place_sizes
+from .._order.state import Task, Walk
+from .._order.walk import walk
+from .._paths import Path
+from .._records import Input, Kind, tensor_paths
+from .folding import Folder
+from .subject import Subject
 
 
 class Survey:
@@ -45,11 +43,15 @@ class Survey:
         if frame is None or RELEASE.is_reference:
             return None
         slots = self.slots if frame.graph is self.graph else describe(frame.graph, self.locate)
-        numbers = {slot.node.name: slot.value for slot in slots if slot.role == "float"}
-        self.folder = Folder(frame, frame.graph, slots, floats.evaluate(frame.graph, numbers, {}))
         layers = Layers(frame)
+        folder = self.folder if slots is self.slots else Folder(frame, frame.graph, slots)
         inputs = {slot.key: slot.node for slot in slots if slot.role in ("tensor", "int")}
-        return walk(Task(frame, inputs, layers, layers.regions(frame.graph), self.folder.result_of))
+        return walk(Task(frame, inputs, layers, layers.regions(frame.graph), folder.result_of))
+
+    @functools.cached_property
+    def folder(self) -> Folder:
+        assert self.frame is not None
+        return Folder(self.frame, self.graph, self.slots)
 
     def path(self, key: Hashable, otherwise: Path | None) -> Path | None:
         """The way by which 2.3 first reached a value."""
@@ -58,19 +60,10 @@ class Survey:
 
     def named(self, path: Path) -> Path:
         """The path from which 2.3 made a name. It compiled the user's own `forward` directly."""
-        function = self.declaration.function
-        is_users_module = _static.is_a(
-            self.declaration.target, nn.Module
-        ) and not _static.from_torch(function)
-        return self.declaration.rebase(path) if is_users_module else path
-
-    @functools.cached_property
-    def is_complete(self) -> bool:
-        """The graph is all that Dynamo traced, or a copy of that, and no part of it."""
-        return self.frame is not None and (
-            self.frame.graph is self.graph
-            or [n.name for n in self.frame.graph.nodes] == [n.name for n in self.graph.nodes]
-        )
+        declared = self.declaration
+        if _static.is_a(declared.target, nn.Module) and not _static.from_torch(declared.function):
+            return declared.rebase(path)
+        return path
 
     def is_owned(self, slot: Slot) -> bool:
         """2.3 did not pass it as an input, because it belongs to a module."""
@@ -109,12 +102,6 @@ class Survey:
     def inputs(self) -> dict[Slot, Input]:
         return {slot: Input(self._kind(slot), self._spelled(slot)) for slot in self.slots}
 
-    @property
-    def tensors_by_use(self) -> tuple[str, ...]:
-        tensors = tensor_paths(self.inputs.values())
-        paths = (self.inputs[slot].path for slot in self.first_use(self.slots))
-        return tuple(path for path in paths if path in tensors)
-
     def _kind(self, slot: Slot) -> Kind:
         path = self.path(slot.key, slot.place.path)
         if slot.role == "size":
@@ -132,37 +119,27 @@ class Survey:
     def _spelled(self, slot: Slot) -> str:
         path = self.path(slot.key, slot.place.path)
         if slot.role == "size" and slot.source is not None:
-            holder, what, axis = (
-                self.locate(slot.source.base).path,
-                slot.source.prop.name,
-                slot.source.idx,
-            )
+            holder, what, axis = self.locate.dimension(slot.source)
             if size := self.sizes.get(slot):
                 holder, (what, axis, *_) = self.path(size.holder, holder), size.dimension
             path = size_path(holder and self.declaration.rebase(holder), what, axis)
         return str(self.declaration.rebase(path)) if path else slot.node.name
 
     @functools.cached_property
-    def function(self) -> str:
-        """The qualified name, which is the same on every release and Python."""
-        code, frame = self.declaration.code, self.frame
-        if code is None or frame is None:
-            return "<unknown>"
-        name = getattr(code, "co_qualname", None) or _qualified_name(code)
-        return name if frame.written_code is frame.code else f"{name} (resumed)"
-
-    @property
-    def module(self) -> str:
-        if self.declaration.function:
-            return _static.home(self.declaration.function)
-        return str(self.frame.globals.get("__name__", "")) if self.frame else ""
+    def subject(self) -> Subject:
+        frame, code, function = self.frame, self.declaration.code, self.declaration.function
+        if frame is None or code is None:
+            return Subject.guessed(self.graph)
+        tensors = tensor_paths(self.inputs.values())
+        paths = (self.inputs[slot].path for slot in self.first_use(self.slots))
+        return Subject(
+            code,
+            (code.co_filename, code.co_firstlineno, code.co_name),
+            _static.home(function) if function else str(frame.globals.get("__name__", "")),
+            frame.written_code is not frame.code,
+            tuple(path for path in paths if path in tensors),
+        )
 
     def module_paths(self) -> dict[int, Path]:
         touched: dict[Any, Any] = self.walk.touched if self.walk else {}
         return {k: v.path for k, v in touched.items() if v.path and _static.is_a(v.live, nn.Module)}
-
-
-def _qualified_name(code: types.CodeType) -> str:
-    """Python 3.10 keeps it on the function alone."""
-    owners = (one for one in gc.get_referrers(code) if type(one) is types.FunctionType)
-    return next((function.__qualname__ for function in owners), code.co_name)

@@ -1,26 +1,26 @@
-"""Find the call of each inlined layer: the walk proposes its arguments, and a proof accepts them."""
+"""Find the call of each inlined layer. The walk proposes arguments, and a proof accepts them."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.fx.node import map_aggregate
 
-from . import _static
-from ._dynamo.describe import Slot, example_of
-from ._dynamo.frame import Frame
-from ._dynamo.graphs import attribute_of
-from ._dynamo.regions import Region, has_global_hooks, has_hooks
-from ._graph.equivalence import Proof, Prover, shell, tensors_of
-from ._graph.layout import Fold, Use
-from ._order.state import CONSTANTS, LayerCall
-from ._order.values import Tensor
-from ._paths import Path
+from .. import _static
+from .._dynamo.describe import Slot, example_of
+from .._dynamo.frame import Frame
+from .._dynamo.graphs import attribute_of
+from .._dynamo.regions import Region, has_global_hooks, has_hooks
+from .._graph import floats
+from .._graph.equivalence import Proof, Prover, shell, tensors_of
+from .._graph.layout import Fold, Use
+from .._order.state import CONSTANTS, LayerCall
+from .._order.values import Tensor
+from .._paths import Path
 
 # How many ways of passing a region's inputs are tried where the walk has no answer.
 MAX_GUESSES = 64
@@ -34,16 +34,30 @@ class Unfoldable(Exception):
 class Folder:
     """Folds the layers of one graph."""
 
-    def __init__(
-        self, frame: Frame, graph: fx.Graph, slots: list[Slot], constants: dict[str, Any]
-    ) -> None:
+    def __init__(self, frame: Frame, graph: fx.Graph, slots: list[Slot]) -> None:
         self._frame = frame
-        self._nodes = {node.name: node for node in graph.nodes}
-        self._prover = Prover({k: v for k, v in constants.items() if type(v) is not Use})
+        self._graph = graph
+        self._counterparts = {
+            (id(example_of(node)), None if node.op == "placeholder" else node.target): node
+            for node in graph.nodes
+        }
+        numbers = {slot.node.name: slot.value for slot in slots if slot.role == "float"}
+        self._prover = Prover(floats.evaluate(graph, numbers, {}))
+        # The names given to calls of layers without nodes, whose results may be arguments.
+        self._silent: dict[LayerCall, str] = {}
         self._holding = {id(slot.value): slot.node for slot in slots if slot.role == "tensor"}
         for node in graph.nodes:
             if node.op == "get_attr":  # Under freezing, Dynamo itself holds the weights.
                 self._holding[id(attribute_of(graph.owning_module, node.target))] = node  # type: ignore[arg-type]
+
+    def counterpart(self, node: fx.Node | None) -> fx.Node | None:
+        """This graph's node for one of the walk's. A splitter's parts share only the examples."""
+        if node is None or node.graph is self._graph:
+            return node
+        example = id(example_of(node))
+        return self._counterparts.get((example, node.target)) or self._counterparts.get(
+            (example, None)
+        )
 
     def weights(self, layer: nn.Module) -> dict[int, fx.Node]:
         return {key: self._holding[key] for key in tensors_of(layer) if key in self._holding}
@@ -58,60 +72,42 @@ class Folder:
         nodes = {indices: call.region.nodes[at] for at, indices in proof.parts.items()}
         return _rebuilt(proof.result, nodes)
 
-    def fold(
-        self, region: Region, call: LayerCall | None, path: Path, silent: dict[Any, str]
-    ) -> Fold:
-        """`silent` names the calls of layers without nodes, whose results may be arguments."""
-        (args, kwargs), proof = self._search(region, call)
+    def fold(self, region: Region, call: LayerCall | None, path: Path) -> Fold:
+        """Raises Unfoldable. A region without nodes is a layer that returned its one tensor."""
+        found, proof = self._search(region, call)
         inside = set(region.nodes)
-        results = {}
-        for at, node in enumerate(region.nodes):
-            if not inside.issuperset(node.users):
-                if at not in proof.parts:
-                    raise Unfoldable("the graph uses a value from inside it")
-                results[node.name] = proof.parts[at]
-        proposed: list[Tensor] = []
-        map_aggregate((call.args, call.kwargs) if call else (), proposed.append)
-        through = {
-            t.node.name: silent[t.via] for t in proposed if type(t) is Tensor and t.via in silent
-        }
-        args, kwargs = fx.map_arg((args, kwargs), lambda n: Use(through.get(n.name, n.name)))
+        used = [at for at, node in enumerate(region.nodes) if not inside.issuperset(node.users)]
+        if not proof.parts.keys() >= set(used):
+            raise Unfoldable("the graph uses a value from inside it")
+        tensors = [
+            v for v in _leaves((call.args, call.kwargs) if call else ()) if type(v) is Tensor
+        ]
+        through = {self.counterpart(t.node): self._silent.get(t.via) for t in tensors}
+        args, kwargs = _mapped(
+            found, lambda v: Use(through.get(v) or v.name) if type(v) is fx.Node else v
+        )
         examples = {indices: example_of(region.nodes[at]) for at, indices in proof.parts.items()}
-        names = [node.name for node in region.nodes]
         example = _rebuilt(proof.result, examples)
-        return Fold(
-            self._twin(region.layer),
-            id(region.layer),
-            region.source,
-            path,
-            args,
-            kwargs,
-            example,
-            names,
-            results,
-        )
-
-    def fold_silent(self, call: LayerCall, source: Any, path: Path, silent: dict[Any, str]) -> Fold:
-        """A layer that returned its one tensor and left no node."""
-        args, kwargs = self._proposal(call)
-        values = [*args, *kwargs.values()]
-        operand = values[0] if len(values) == 1 else None
-        if not isinstance(operand, fx.Node):
-            raise Unfoldable("its argument is not in the graph")
-        self._search(Region(call.layer, source), call)
-        (tensor,) = (*call.args, *call.kwargs.values())
-        use = Use(silent.get(tensor.via, operand.name))
-        args, kwargs = fx.map_arg((args, kwargs), lambda _: use)
         fold = Fold(
-            self._twin(call.layer), id(call.layer), source, path, args, kwargs, example_of(operand)
+            self._twin(region.layer), id(region.layer), region.source, path, args, kwargs, example
         )
-        fold.name = silent[call] = f"silent {len(silent)}"
-        fold.after = call.after.name if call.after else None
-        fold.users = [node.name for node in call.users]
+        fold.nodes = [node.name for node in region.nodes]
+        fold.results = {region.nodes[at].name: proof.parts[at] for at in used}
+        if call and not region.nodes:
+            fold.name = self._silent[call] = f"silent {len(self._silent)}"
+            after = self.counterpart(call.after)
+            fold.after = after.name if after and after.op != "placeholder" else None
+            fold.users = [node.name for node in map(self.counterpart, call.users) if node]
         return fold
 
+    def holds(self, call: LayerCall) -> bool:
+        """A call without nodes belongs here. Behind a splitter, it may be another part's."""
+        users: list[Any] = [node for node in call.users if node.op != "output"]
+        own = [self.counterpart(node) for node in users or [call.after] if node]
+        return not own or any(node and node.op.startswith("call") for node in own)
+
     def _twin(self, layer: nn.Module) -> nn.Module:
-        """As on 2.3, the graph holds another object with the layer's state, so the layer can die."""
+        """As on 2.3, the graph holds another object with the same state, so the layer can die."""
         if self._frame.may_drop_guards:  # Another instance may come to share this graph.
             return shell(layer, lambda tensor: tensor)
         twin = object.__new__(type(layer))
@@ -131,6 +127,10 @@ class Folder:
         modules = list(layer.modules())
         if has_global_hooks() or any(map(has_hooks, modules)):
             raise Unfoldable("its hooks would run twice")
+        # Dynamo assigns after the graph has run, so the layer would still have its old state.
+        stores = [vars(module)[name] for module in modules for name in _static.MODULE_STORES]
+        if any(map(self._frame.assigns_to, [*modules, *stores])):
+            raise Unfoldable("the compiled code assigns to it")
         functions = [
             value for module in modules for value in vars(module).values() if callable(value)
         ]
@@ -143,15 +143,15 @@ class Folder:
     def _proposal(self, call: LayerCall) -> Any:
         def convert(value: Any) -> Any:
             if type(value) is Tensor:
-                return self._nodes.get(value.node.name, _HOLE) if value.node else _HOLE
+                return self.counterpart(value.node) or _HOLE
             return value if type(value) in CONSTANTS else _HOLE
 
-        return map_aggregate((tuple(call.args), call.kwargs), convert)
+        return _mapped((tuple(call.args), call.kwargs), convert)
 
     def _candidates(
         self, region: Region, call: LayerCall | None, weights: dict[int, fx.Node]
     ) -> Iterator[Any]:
-        """The walk's call, then the same with its gaps and tensors filled from the region's inputs."""
+        """The walk's call, then calls whose tensors are picked from the region's inputs."""
         shapes = []
         if call:
             proposal = self._proposal(call)
@@ -169,13 +169,25 @@ class Folder:
         )
         for shape in shapes:
             for filling in map(iter, itertools.product(inputs, repeat=_holes(shape))):
-                yield map_aggregate(shape, lambda v, rest=filling: next(rest) if v is _HOLE else v)  # type: ignore[misc]
+                yield _filled(shape, filling)
+
+
+def _mapped(structure: Any, convert: Callable[[Any], Any]) -> Any:
+    return fx.node.map_aggregate(structure, convert)
+
+
+def _leaves(structure: Any) -> list[Any]:
+    leaves: list[Any] = []
+    _mapped(structure, leaves.append)
+    return leaves
 
 
 def _holes(shape: Any) -> int:
-    leaves: list[Any] = []
-    map_aggregate(shape, leaves.append)
-    return sum(leaf is _HOLE for leaf in leaves)
+    return sum(leaf is _HOLE for leaf in _leaves(shape))
+
+
+def _filled(shape: Any, filling: Iterator[fx.Node]) -> Any:
+    return _mapped(shape, lambda leaf: next(filling) if leaf is _HOLE else leaf)
 
 
 def _rebuilt(result: Any, known: dict[tuple[int, ...], Any], indices: tuple[int, ...] = ()) -> Any:

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from torch import fx
 
-from ._binding import Binder
-from ._dynamo.describe import Slot
-from ._dynamo.graphs import is_ddp_part
-from ._dynamo.release import RELEASE
-from ._graph import names
-from ._graph.layout import Layout
-from ._options import Options
-from ._order import pins
-from ._order.sizes import place_sizes
-from ._records import Received
-from ._survey import Survey
+from .._dynamo.describe import Slot
+from .._dynamo.graphs import is_ddp_part
+from .._dynamo.release import RELEASE
+from .._graph import names
+from .._graph.layout import Layout
+from .._options import Options
+from .._order import pins
+from .._order.sizes import place_sizes
+from .._records import Received
+from .binding import Binder
+from .survey import Survey
 
 FALLBACK = (
     "torch 2.3's input order is not certain, because {}. Inputs from there on follow their first "
@@ -52,7 +52,8 @@ class Planner:
             slots, layout.basis = self._arrange(slots)
             if not RELEASE.is_reference and layout.basis != "native":
                 layout.renamed = self._names(slots)
-                self._check_complete(slots)
+            if layout.basis in ("derived", "fallback"):
+                self._check_complete()
         layout.order = [slot.node.name for slot in slots]
         binder.install_guards()
         return layout
@@ -98,7 +99,8 @@ class Planner:
         if not self.options.pins:
             return None
         inputs = tuple(("", survey.inputs[slot]) for slot in slots)
-        graph = Received(survey.function, inputs, (), (), survey.module, survey.tensors_by_use)
+        subject = survey.subject
+        graph = Received(subject.name, inputs, (), (), subject.module, subject.first_use)
         try:
             paths = pins.find(self.options.pins, graph, [survey.inputs[slot] for slot in derived])
         except pins.NoUsablePin as reason:
@@ -111,13 +113,12 @@ class Planner:
         recorded = [by_path[path] for path in paths if path in by_path]
         if len(set(recorded)) == len(recorded) == len(slots):
             return recorded
+        known = set(paths)
+        # Another specialisation than the recorded one: its sizes go before their tensors.
         movable = [
-            *(s for s in slots if s.role == "size"),
-            *(s for s in recorded if s.role != "size"),
+            slot for slot in slots if slot.role == "size" or survey.inputs[slot].path in known
         ]
-        return self._in_order(
-            slots, list(dict.fromkeys(movable)), list(dict.fromkeys(s.key for s in recorded))
-        )
+        return self._in_order(slots, movable, list(dict.fromkeys(slot.key for slot in recorded)))
 
     def _doubt(self, slots: list[Slot]) -> Problem | None:
         survey, walk = self.survey, self.survey.walk
@@ -154,14 +155,13 @@ class Planner:
                 renamed[slot.node.name] = name
         return renamed
 
-    def _check_complete(self, slots: list[Slot]) -> None:
+    def _check_complete(self) -> None:
         """2.3 passed a dynamic tensor whose size was read. Newer torch passes the size alone."""
         survey, walk = self.survey, self.survey.walk
-        for key in walk.measured - walk.task.inputs.keys() if walk and survey.is_complete else ():
+        for key in walk.measured - walk.task.inputs.keys() if walk else ():
             if any(not d.expression.is_Integer for d in survey.dimensions.get(key, ())):
-                self.problems.append(
-                    Problem(
-                        f"{survey.path(key, None)} was an input on torch 2.3, and this torch passes "
-                        "only its size. Compile with dynamic=False, or pass order='native' or 'signature'"
-                    )
+                text = (
+                    f"{survey.path(key, None)} was an input on torch 2.3, and this torch passes "
+                    "only its size. Compile with dynamic=False, or pass order='native'"
                 )
+                self.problems.append(Problem(text))

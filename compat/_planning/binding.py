@@ -13,17 +13,17 @@ from typing import Any
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _static
-from ._dynamo.describe import Slot, expression
-from ._dynamo.frame import guard_identity, guard_integer, guard_value
-from ._dynamo.regions import called_module, is_sharded
-from ._dynamo.sources import root_of
-from ._folding import Folder, Unfoldable
-from ._graph import floats
-from ._graph.layout import Layout, Use, Weight
-from ._options import Options
-from ._paths import Path
-from ._survey import Survey
+from .. import _static
+from .._dynamo.describe import Slot, expression
+from .._dynamo.frame import guard_identity, guard_integer, guard_value
+from .._dynamo.regions import Region, called_module, is_sharded
+from .._dynamo.sources import root_of
+from .._graph import floats
+from .._graph.layout import Layout, Use, Weight
+from .._options import Options
+from .._order.state import LayerCall, Walk
+from .folding import Unfoldable
+from .survey import Survey
 
 # Each new tensor in a weight's place costs a compilation, and after eight Dynamo runs eagerly.
 MAX_REPLACEMENTS = 3
@@ -36,7 +36,6 @@ class Binder:
         self, survey: Survey, options: Options, layout: Layout, complain: Callable[[str], None]
     ) -> None:
         self.survey, self.options, self.layout, self.complain = survey, options, layout, complain
-        self.slots = {slot.node: slot for slot in survey.slots}
         self.held: set[Slot] = set()
 
     def bind(self) -> set[Slot]:
@@ -57,13 +56,13 @@ class Binder:
                 )
             return set()
         self._bind_numbers(numbers)
-        loose = self._changing(weights)
+        loose = self._changing(survey.walk, weights)
         for slot in weights:
             if slot not in loose:
                 self._bind_weight(slot)
                 self.held.add(slot)
         if options.weights == "modules":
-            self._fold(loose)
+            self._fold(survey.walk, loose)
             methods = (node for node in survey.graph.nodes if node.op == "call_method")
             self.layout.forwards = {n.name: t for n in methods if (t := called_module(n))}
         if self.layout.weights or self.layout.folds:
@@ -74,7 +73,8 @@ class Binder:
 
     def install_guards(self) -> None:
         layout = self.layout
-        sources = [held.source for held in (*layout.weights.values(), *layout.folds)]
+        sources = [weight.source for weight in layout.weights.values()]
+        sources += [fold.source for fold in layout.folds]
         # Dynamo counts recompilations per instance, and frees them with it, only for a guard on
         # the variable that holds the module.
         roots = {root_of(source) for source in sources}
@@ -100,7 +100,7 @@ class Binder:
         others: dict[str, Any] = {}
         first: dict[Any, Slot] = {}
         for slot in self.survey.slots:
-            if slot.role == "size":
+            if slot.role == "size" and self.options.order != "native":
                 # 2.3 passed each size once, and none that had turned out to be fixed.
                 value = expression(slot.value)
                 if type(value) is int:
@@ -124,11 +124,9 @@ class Binder:
         is_fixed = steps[0].step == "global" or is_default or self.survey.is_owned(slot)
         return is_fixed and slot.value.node.hint is not None
 
-    def _changing(self, weights: list[Slot]) -> set[Slot]:
+    def _changing(self, walk: Walk, weights: list[Slot]) -> set[Slot]:
         """The weights that would cost a compilation at every call. They stay inputs."""
-        assert self.survey.walk
-        assert self.survey.frame
-        loose = {slot for slot in weights if slot.key in self.survey.walk.changed}
+        loose = {slot for slot in weights if slot.key in walk.changed}
         replaced = []
         for slot in weights:
             owner = slot.place.owner
@@ -136,7 +134,7 @@ class Binder:
                 loose.add(slot)
             elif owner is not None and slot not in loose:
                 places = _history.setdefault(owner, {})
-                place = self.survey.frame.code, slot.place.path
+                place = walk.task.frame.code, slot.place.path, slot.value.dtype, slot.value.device
                 last, count = places.get(place, (lambda: None, -1))
                 count += last() is not slot.value
                 places[place] = weakref.ref(slot.value), count
@@ -151,59 +149,48 @@ class Binder:
 
     def _bind_weight(self, slot: Slot) -> None:
         path = self.survey.path(slot.key, slot.place.path)
-        assert path
-        self.layout.weights[slot.node.name] = Weight(
-            slot.value, slot.source, self.survey.named(path)
-        )
+        assert path is not None
+        named = self.survey.named(path)
+        self.layout.weights[slot.node.name] = Weight(slot.value, slot.source, named)
 
-    def _fold(self, loose: set[Slot]) -> None:
-        survey, walk, frame = self.survey, self.survey.walk, self.survey.frame
-        assert walk
-        assert frame
-        layers, is_whole = walk.task.layers, survey.graph is frame.graph
-        folder = survey.folder
-        if not is_whole or self.layout.constants:
-            folder = Folder(frame, survey.graph, survey.slots, self.layout.constants)
-        failures: list[tuple[Path, Unfoldable]] = []
-        silent: dict[Any, str] = {}
-
-        def path_of(layer: nn.Module) -> Path:
-            path = survey.path(id(layer), survey.locate(layers.source(layer)).path)
-            return self.survey.named(path or Path(None, "local", type(layer).__name__))
-
-        for call in walk.calls if survey.is_complete else ():
-            if call.region is None and (source := layers.source(call.layer)):
-                try:
-                    self.layout.folds.append(
-                        folder.fold_silent(call, source, path_of(call.layer), silent)
-                    )
-                except Unfoldable as reason:
-                    failures.append((path_of(call.layer), reason))
-        calls = {call.region.nodes[-1].name: call for call in walk.calls if call.region}
-        for region in walk.task.regions if is_whole else layers.regions(survey.graph):
-            slots = [
-                self.slots[n] for n in folder.weights(region.layer).values() if n in self.slots
-            ]
+    def _fold(self, walk: Walk, loose: set[Slot]) -> None:
+        survey, layers, folder = self.survey, walk.task.layers, self.survey.folder
+        is_whole = survey.graph is walk.task.frame.graph
+        # Then another wrapper has been here, or this torch keeps layers itself.
+        has_layers = any(node.op == "call_module" for node in survey.graph.nodes)
+        calls = {
+            folder.counterpart(call.region.nodes[-1]): call for call in walk.calls if call.region
+        }
+        work: list[tuple[Region, LayerCall | None]] = [
+            (Region(call.layer, layers.source(call.layer)), call)
+            for call in walk.calls
+            if call.region is None and not has_layers and folder.holds(call)
+        ]
+        regions = walk.task.regions if is_whole else layers.regions(survey.graph)
+        work += [(region, calls.get(region.nodes[-1])) for region in regions]
+        slots = {slot.node: slot for slot in survey.slots}
+        failures = []
+        for region, call in work:
+            path = survey.path(id(region.layer), survey.locate(region.source).path)
+            weights = [slots[n] for n in folder.weights(region.layer).values() if n in slots]
             try:
-                if region.source is None or any(s in loose or not s.place.path for s in slots):
-                    raise Unfoldable("it or its weights change from call to call")
-                call = calls.get(region.nodes[-1].name)
-                self.layout.folds.append(folder.fold(region, call, path_of(region.layer), silent))
+                if not (path and region.source and all(slot.place.path for slot in weights)):
+                    raise Unfoldable("Dynamo cannot guard it")
+                if loose.intersection(weights):
+                    raise Unfoldable("its weights change from call to call")
+                self.layout.folds.append(folder.fold(region, call, survey.named(path)))
             except Unfoldable as reason:
-                failures.append((path_of(region.layer), reason))
+                failures.append((survey.declaration.rebase(path) if path else "?", str(reason)))
                 continue
-            for slot in slots:
-                if slot.node.name not in self.layout.weights:
-                    self._bind_weight(slot)
+            for slot in weights:
+                self._bind_weight(slot)
+        remedy = "Pass weights='attributes' if the backend needs no layers"
         if failures:
-            path, reason = failures[0]
             more = f" and {len(failures) - 1} more" * (len(failures) > 1)
-            self.complain(
-                f"the layer {survey.declaration.rebase(path)}{more} cannot be a call_module node: "
-                f"{reason}. Pass weights='attributes' if the backend needs no layers"
-            )
+            name, why = failures[0]
+            self.complain(f"the layer {name}{more} cannot be a call_module node: {why}. {remedy}")
         elif not walk.completed and any(type(m) is nn.Identity for m in layers.modules()):
             self.complain(
                 "Identity layers may be missing from the graph, because the code could not be "
-                "followed to its end. Pass weights='attributes' if the backend needs no layers"
+                f"followed to its end. {remedy}"
             )

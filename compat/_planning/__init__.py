@@ -1,0 +1,1 @@
+"""From a graph and the options to a layout."""
