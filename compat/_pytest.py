@@ -24,18 +24,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def file_name(test: str) -> str:
+    """Two tests never share a file, also where the file system ignores case."""
+    safe = re.sub(r"[^\w.\[\]=,+-]", "_", test)[:100]
+    parameters = test.partition("[")[2]
+    if safe != test or parameters != parameters.lower():
+        safe += "-" + hashlib.sha256(test.encode()).hexdigest()[:8]
+    return f"{safe}.json"
+
+
 @pytest.fixture
 def compat_recording(request: pytest.FixtureRequest) -> Path:
     """Verify what wrapped backends receive in this test. The value is the recording's path."""
     test = request.node
-    name = ".".join(
-        node.name for node in test.listchain() if isinstance(node, (pytest.Class, pytest.Item))
-    )
-    safe = re.sub(r"[^\w.\[\]=,+-]", "_", name)[:100]
-    # Two tests must not share a file, also where the file system ignores case.
-    if safe != name or ("[" in name and name.partition("[")[2] != name.partition("[")[2].lower()):
-        safe += "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
-    path: Path = test.path.parent / "compat_recordings" / test.path.stem / f"{safe}.json"
+    owners = (node for node in test.listchain() if isinstance(node, (pytest.Class, pytest.Item)))
+    name = file_name(".".join(node.name for node in owners))
+    path: Path = test.path.parent / "compat_recordings" / test.path.stem / name
     block = testing.record if request.config.getoption("compat_record") else testing.verify
     test.stash[_BLOCK] = block(path)
     return path

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -6,6 +7,8 @@ import torch._dynamo
 from support import Spy
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+# Inductor in conda-forge's torch 2.6 needs this, which only an activated environment has.
+os.environ.setdefault("CONDA_PREFIX", sys.base_prefix)
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +17,6 @@ def fresh_dynamo():
     torch._dynamo.reset()
     # 2.3 would go on tracing through every class that an earlier test had hooked.
     torch._dynamo.mutation_guard.GenerationTracker.dynamic_classes.clear()
-    # 2.6 would go on specialising every float that an earlier test's backend could not take.
-    if state := getattr(torch._dynamo.symbolic_convert, "TensorifyState", None):
-        state.force_specializations.clear()
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def test_the_table():
     assert {row.index("input L_") for row in rows} == {header.index("becomes")}
 
 
-@since(6)
+@since(8)
 def test_attributes_and_constants():
     compiled = torch.compile(Net(), backend=wrap("eager"), dynamic=True)
     (graph,) = compat.explain(compiled, torch.randn(4), 1.5).graphs

@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import Spy, check, since, tensors
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from compat.backend import wrap
 from compat.errors import CompatWarning
@@ -39,6 +40,19 @@ def test_a_modules_floats(name):
         check(model, wrap(name), x, dynamic=True)
 
 
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+def test_floats_inside_subgraphs(name):
+    def fn(x, s, t):
+        def inner(a):
+            return checkpoint(lambda b: b * s, a.sin(), use_reentrant=False)
+
+        chosen = torch.cond(x.sum() > 0, lambda a: a * t, lambda a: a - 1, (x,))
+        return chosen + checkpoint(inner, x, use_reentrant=False)
+
+    for sign, s, t in ((1, 1.5, 2.5), (-1, 3.5, 2.5), (1, 3.5, 4.5)):
+        check(fn, wrap(name), torch.ones(3) * sign, s, t, dynamic=True, fullgraph=True)
+
+
 @since(6)
 def test_opting_out(spy):
     bare = Spy()
@@ -49,7 +63,7 @@ def test_opting_out(spy):
     assert (len(spy.graphs), spy.names) == (2, bare.names)
 
 
-@since(6)
+@since(8)
 def test_a_layer_keeps_its_own_floats_when_others_are_inputs(spy):
     model, (x,) = Scaled(), tensors(1)
     for model.norm.eps in (1e-5, 0.5):
@@ -57,7 +71,7 @@ def test_a_layer_keeps_its_own_floats_when_others_are_inputs(spy):
     assert (spy.names[-1], spy.layers, len(spy.graphs)) == ("L_self_s", ["LayerNorm"], 2)
 
 
-@since(6)
+@since(8)
 @pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
 def test_the_sign_of_zero(spy):
     def fn(x, s):

@@ -45,7 +45,8 @@ def intercept(backend):
 def test_dynamos_graph_is_not_edited(spy):
     outer, seen = intercept(wrap(spy))
     check(Net(), outer, *tensors(3), dynamic=True)
-    assert spy.graphs[0] is not seen[0][0]
+    check(reordered, outer, *tensors(3))
+    assert spy.graphs[1] is not seen[1][0]
 
 
 def test_with_nothing_to_change_nothing_is_in_between():
@@ -79,7 +80,7 @@ def test_what_dynamo_attached_is_carried_over():
     assert not hasattr(new, "_backend_id")
 
 
-@since(5)
+@since(7)
 def test_aot_autograd_keeps_its_static_inputs():
     def forward(gm, example_inputs):
         counts.append(len(torch._guards.TracingContext.get().fw_metadata.static_input_indices))

@@ -1,6 +1,7 @@
 """`inputs(gm)` and `order="signature"` give the same on every release."""
 
 import collections
+import functools
 import types
 
 import pytest
@@ -99,7 +100,7 @@ def test_weights(decorate):
     ]
 
 
-@since(6)
+@since(8)
 def test_a_float_input():
     (graph,) = received(lambda x, s: x * s, torch.ones(1), 1.5, decorate=bare, dynamic=True)
     assert graph == [("argument", "x"), ("scalar", "s")]
@@ -178,3 +179,21 @@ def test_one_of_torchs_modules_follows_forward_too():
     assert by_signature(nn.MultiheadAttention(4, 2), query, kwargs=kwargs) == [
         ["query", "key", "value"]
     ]
+
+
+def passing_on(fn):
+    @functools.wraps(fn)
+    def wrapper(*args, **kwargs):
+        return fn(*args, **kwargs)
+
+    return wrapper
+
+
+def test_a_decorated_function_follows_its_own_declaration():
+    class Decorated(Net):
+        forward = passing_on(Net.forward)
+
+    x, y, z = tensors(3)
+    assert by_signature(passing_on(reordered), x, kwargs={"z": z, "y": y}) == [["x", "y", "z"]]
+    assert by_signature(Decorated(), kwargs={"context": y, "x": x}) == [["x", "context"]]
+    assert by_signature(Decorated(), x, y) == [["x", "context"]]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import inspect
 import sys
 import types
 import warnings
@@ -92,7 +93,7 @@ def test_arguments_are_changed_once(spy):
     assert (len(items), table["count"], box.count) == (2, 1, 1)
 
 
-@since(6)
+@since(7)
 @pytest.mark.parametrize("key", ["present", "absent"])
 def test_exceptions_are_followed(spy, key):
     def look_up(table):
@@ -130,6 +131,16 @@ def test_patterns_are_followed(spy):
 
     check(fn, wrap(spy), *tensors(1), {"k": [1, Box(torch.randn(4, 4))]}, fullgraph=True)
     assert spy.names == ["L_value_k_1_item", "L_x_"]
+
+
+def test_a_signature_is_read(spy):
+    def fn(x, y):
+        count = len(inspect.signature(reordered).parameters)
+        _ = y if count == 3 else x
+        return x - y
+
+    check(fn, wrap(spy), *tensors(2))
+    assert spy.names == ["L_y_", "L_x_"]
 
 
 def looping(x, y, z):

@@ -309,6 +309,7 @@ for backend in ("vendor", registers_itself):
 
 def test_keywords_arrive(spy):
     check(reordered, wrap(spy), *tensors(3), mode="fast")
+    torch._dynamo.reset()  # 2.4 does not compile again for other options.
     check(reordered, wrap(spy), *tensors(3), options={"level": 2})
     check(reordered, functools.partial(wrap(spy), target="npu"), *tensors(3))
     assert spy.keywords == [{"mode": "fast"}, {"options": {"level": 2}}, {"target": "npu"}]

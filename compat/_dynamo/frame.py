@@ -44,12 +44,14 @@ class Frame:
         It did so for a compiled function without a source file, unless the graph broke in it.
         """
         if self.break_line is None and inspect.getsourcefile(self.code) is None:
-            for caller in _callers():
-                if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
-                    function = caller.f_locals.get("fn")
-                    if type(function) is FunctionType and function.__code__ is self.code:
-                        return tuple(caller.f_locals.get("args", ()))
+            for function, args in _compiled_calls():
+                if type(function) is FunctionType and function.__code__ is self.code:
+                    return args
         return None
+
+    def compiled_callables(self) -> list[Any]:
+        """What was given to `torch.compile`, for each compiled call that is under way."""
+        return [function for function, _ in _compiled_calls()]
 
     @property
     def has_side_effects(self) -> bool:
@@ -94,6 +96,12 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     ).output_graph
     code = held["fn"].__code__
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
+
+
+def _compiled_calls() -> Iterator[tuple[Any, tuple[Any, ...]]]:
+    for caller in _callers():
+        if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            yield caller.f_locals.get("fn"), caller.f_locals.get("args", ())
 
 
 def _callers() -> Iterator[FrameType]:

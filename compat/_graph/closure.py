@@ -24,7 +24,8 @@ def enclose(
     Guards keep such calls away, but precompile caching and guard filters drop guards.
     """
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
-    if layout.keeps_arguments and not isinstance(compiled, torch.jit.ScriptModule):
+    is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
+    if layout.keeps_arguments and not is_frozen:
         return compiled
     positions = {name: position for position, name in enumerate(layout.inputs)}
     if backends.is_serializable(compiled) and not (layout.weights or layout.floats):

@@ -45,6 +45,19 @@ class Members:
         self._names: dict[int, str] = {}
         # A variable may be called `graph` or `forward`.
         self._taken = set(dir(gm))
+        self._gm = gm
+
+    def existing(self, node: fx.Node) -> Any:
+        """What a `get_attr` node of the old module reads."""
+        return getattr(self._gm, str(node.target), None) if node.op == "get_attr" else None
+
+    def replace(self, node: fx.Node, value: Any) -> None:
+        """Point a `get_attr` node at a new value. Other nodes may still read the old one."""
+        readers = [n for n in node.graph.nodes if n.op == "get_attr" and n.target == node.target]
+        if len(readers) > 1:
+            node.target = unused(str(node.target), self._taken)
+            self._taken.add(node.target)
+        self.added[str(node.target)] = value, None
 
     def add(self, identity: int, value: Any, source: Any, path: Path) -> str:
         if identity not in self._names:

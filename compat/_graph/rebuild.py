@@ -14,7 +14,7 @@ def rebuild(gm: fx.GraphModule, layout: Layout) -> fx.GraphModule:
         return gm
     graph, nodes = permute.copy_in_order(gm.graph, layout)
     members = names.Members(gm)
-    floats.substitute(graph, nodes, layout)
+    floats.substitute(graph, nodes, layout, members)
     layers.fold(graph, nodes, layout, members)
     weights.attach(graph, nodes, layout, members)
     permute.drop_inputs(graph, nodes, layout)

@@ -46,7 +46,7 @@ def call(walk: Walk, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> An
         return opaque(walk, args, kwargs)
     live, cls = callee.live, callee.cls
     if model := library.model_of(live):
-        return model(walk, args, kwargs)
+        return model(walk, *args, **kwargs)
     if _is_function_apply(live):
         owner = walk.adopt(live.__self__, callee.path and callee.path.base)
         return _apply_function(walk, owner, args, kwargs)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import itertools
 import math
 import operator
+import types
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -32,10 +34,8 @@ from .values import (
     natively,
 )
 
-Call = Callable[[Walk, list[Any], dict[str, Any]], Any]
 
-
-def model_of(live: Any) -> Call | None:
+def model_of(live: Any) -> Callable[..., Any] | None:
     return _table().get(id(live))
 
 
@@ -81,6 +81,10 @@ def _is_subclass(walk: Walk, cls: Any, classes: Any) -> Any:
     if _static.home(classes.live) in ("collections.abc", "numbers", "typing", "types"):
         return natively(issubclass, cls.live, classes.live)
     return inherits(cls.live, classes.live) if inherits(classes.cls, type) else UNKNOWN
+
+
+def _is_tensor(walk: Walk, value: Any) -> Any:
+    return is_instance(walk, value, walk.adopt(torch.Tensor))
 
 
 def _getattr(walk: Walk, target: Any, name: Any, default: Any = MISSING) -> Any:
@@ -165,7 +169,7 @@ def _sum(walk: Walk, iterable: Any, start: Any = 0) -> Any:
 def _ranking(function: Any) -> Callable[..., Any]:
     """`sorted`, `min` or `max`."""
 
-    def model(walk: Walk, *args: Any, key: Any = None, **kwargs: Any) -> Any:
+    def model(walk: Walk, /, *args: Any, key: Any = None, **kwargs: Any) -> Any:
         items = protocols.unpack(walk, args[0]) if len(args) == 1 else list(args)
         ranks = walk.settle(list(items if key is None else _map(walk, key, items)))
         if not items:
@@ -189,7 +193,7 @@ def _all_or_any(function: Any) -> Callable[..., Any]:
 def _over_iterables(function: Any, count: int | None) -> Callable[..., Any]:
     """A function that only rearranges the items of its first `count` arguments."""
 
-    def model(walk: Walk, *args: Any, **kwargs: Any) -> Any:
+    def model(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
         iterables = [_counted(walk, protocols.iterate(walk, arg)) for arg in args[:count]]
         return natively(function, *iterables, *args[len(iterables) :], **kwargs)
 
@@ -205,7 +209,7 @@ def _counted(walk: Walk, items: Any) -> Any:
 def _pure(function: Any) -> Callable[..., Any]:
     """A function of constants."""
 
-    def model(walk: Walk, *args: Any, **kwargs: Any) -> Any:
+    def model(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = walk.settle(args), walk.settle(kwargs)
         if any(type(arg) in (Object, Tensor, Function, Bound) for arg in args):
             operands = rules.graph_operation(walk, args, kwargs)
@@ -238,6 +242,20 @@ def _partial(walk: Walk, /, *args: Any, **kwargs: Any) -> Bound:
     return Bound(args[0], args[1:], kwargs)
 
 
+def _signature(walk: Walk, function: Any, **_: Any) -> Any:
+    function = walk.touch(function)
+    bound = len(function.args) if type(function) is Bound else 0
+    function = function.function if type(function) is Bound else function
+    if type(function) is not Object or function.cls is not types.FunctionType:
+        return UNKNOWN
+    signature = inspect.signature(function.live)
+    return walk.adopt(signature.replace(parameters=list(signature.parameters.values())[bound:]))
+
+
+def _last(walk: Walk, *args: Any) -> Any:
+    return args[-1]
+
+
 def _constant(value: Any) -> Callable[..., Any]:
     return lambda walk, *args, **kwargs: value
 
@@ -247,10 +265,11 @@ def _operator(function: Any) -> Callable[..., Any]:
 
 
 @functools.cache
-def _table() -> dict[int, Call]:
+def _table() -> dict[int, Callable[..., Any]]:
     from torch import _dynamo
 
-    arithmetic = "add sub mul truediv floordiv mod pow matmul neg and_ or_ xor iadd imul getitem"
+    operators = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "xor"]
+    operators += ["and_", "or_", "iadd", "imul", "getitem", "eq", "ne", "lt", "le", "gt", "ge"]
     pure = [abs, complex, divmod, float, format, int, pow, range, repr, round, slice, str]
     pure += [chr, ord, operator.index, itertools.count, itertools.repeat]
     pure += [torch.Size, torch.device, torch.finfo, torch.iinfo, torch.promote_types]
@@ -264,10 +283,7 @@ def _table() -> dict[int, Call]:
         **{function: _over_iterables(function, count) for function, count in rearranging.items()},
         **{function: _ranking(function) for function in (sorted, min, max)},
         **{function: _all_or_any(function) for function in (all, any)},
-        **{
-            f: _operator(f)
-            for f in map(vars(operator).get, f"{arithmetic} eq ne lt le gt ge".split())
-        },
+        **{function: _operator(function) for function in map(vars(operator).get, operators)},
         set: _set,
         frozenset: _set,
         dict: _dict,
@@ -279,7 +295,7 @@ def _table() -> dict[int, Call]:
         getattr: _getattr,
         hasattr: _hasattr,
         setattr: attributes.assign,
-        vars: lambda walk, target: attributes.get(walk, target, "__dict__"),
+        vars: functools.partial(attributes.get, name="__dict__"),
         callable: _callable,
         type: _type,
         super: _super,
@@ -291,34 +307,33 @@ def _table() -> dict[int, Call]:
         functools.reduce: _reduce,
         itertools.accumulate: _accumulate,
         print: _graph_break,
-        torch.is_tensor: lambda walk, value: is_instance(walk, value, walk.adopt(torch.Tensor)),
+        torch.is_tensor: _is_tensor,
     }
     others: dict[Any, Callable[..., Any]] = {
         functools.partial: _partial,
-        functools.wraps: _constant(Model(lambda walk, function: function)),
-        typing.cast: lambda walk, _, value: value,
+        functools.wraps: _constant(Model(_last)),
+        inspect.signature: _signature,
+        typing.cast: _last,
         torch.utils.checkpoint.checkpoint: _checkpoint,
         torch.cond: _cond,
         _dynamo.graph_break: _graph_break,
-        torch.jit.is_tracing: _constant(False),
-        torch.overrides.has_torch_function: _constant(False),
-        torch.overrides.has_torch_function_unary: _constant(False),
-        torch.overrides.has_torch_function_variadic: _constant(False),
     }
-    for holder in (torch.compiler, _dynamo, torch._utils):
-        for name in ("is_compiling", "is_dynamo_compiling"):
-            others[getattr(holder, name, _constant)] = _constant(True)
+    # What Dynamo answers in place of these, in the releases that have them.
+    for holder in (torch.compiler, torch.jit, torch.overrides, _dynamo, torch._utils):
+        for name, function in vars(holder).items():
+            if name in ("is_compiling", "is_dynamo_compiling"):
+                others[function] = _constant(True)
+            elif name == "is_tracing" or name.startswith("has_torch_function"):
+                others[function] = _constant(False)
+    others |= {function: _touching(model) for function, model in builtins.items()}
+    return {id(function): model for function, model in others.items()}
 
-    def touching(model: Callable[..., Any]) -> Call:
-        return lambda walk, args, kwargs: model(
-            walk,
-            *rules.operands(walk, *args),
-            **dict(zip(kwargs, rules.operands(walk, *kwargs.values()), strict=True)),
+
+def _touching(model: Callable[..., Any]) -> Callable[..., Any]:
+    def builtin(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
+        values = rules.operands(walk, *args, *kwargs.values())
+        return model(
+            walk, *values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))
         )
 
-    def plain(model: Callable[..., Any]) -> Call:
-        return lambda walk, args, kwargs: model(walk, *args, **kwargs)
-
-    return {id(f): touching(m) for f, m in builtins.items()} | {
-        id(f): plain(m) for f, m in others.items()
-    }
+    return builtin

@@ -286,7 +286,7 @@ class Machine:
                     break
         if on_data and self.walk.cursor.finished:
             raise Ended
-        return self.walk.choices.setdefault((self.code, self.line, self.next), False)
+        return self.walk.choose((self.code, self.line, self.next))
 
     def do_next(self, target: int, leaves_iterator: bool) -> None:
         item = next(protocols.iterate(self.walk, self.walk.touch(self.stack[-1])), MISSING)

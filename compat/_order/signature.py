@@ -17,12 +17,16 @@ class Declaration:
     def __init__(self, frame: Frame | None) -> None:
         self._frame = frame
         self._members: dict[Path, dict[Any, tuple[int, Any]]] = {}
+        # The compiled callable, where the frame is Dynamo's wrapper around it.
         self.target = frame.forwards_to if frame else None
-        # The declared function, where the frame is only Dynamo's wrapper around it.
-        self.function = _declared(self.target)
-        self.code = (
-            self.function.__code__ if self.function else frame.written_code if frame else None
-        )
+        self.code = frame.written_code if frame else None
+        # The declared function, where the frame only passes `*args` and `**kwargs` on to it.
+        self.function = _forwarded_to(frame) if frame else None
+        if self.code and self.function:
+            self._passed = inspect.getargs(self.code)
+            is_bound = self.target is not None and type(self.target) is not types.FunctionType
+            self._skipped = self.code.co_argcount + is_bound
+            self.code = self.function.__code__
         self._ranks = {name: rank for rank, name in enumerate(_variables(self.code))}
         variables = frame.locals if frame and not self.function else {}
         self._first_names = {id(variables[n]): n for n in reversed(self._ranks) if n in variables}
@@ -34,14 +38,13 @@ class Declaration:
         if path.base is None:
             is_module = path == _local("fn") and _static.is_a(self.target, nn.Module)
             return _local("self") if is_module else path
-        if path.base == _local("args"):
+        if path.base == _local(self._passed.varargs):
             declared = inspect.getargs(self.function.__code__)
-            is_bound = type(self.target) is not types.FunctionType
-            positional = declared.args[is_bound : self.function.__code__.co_argcount]
+            positional = declared.args[self._skipped : self.function.__code__.co_argcount]
             if path.key < len(positional):
                 return _local(positional[path.key])
             return Path(_local(declared.varargs or "args"), "item", path.key - len(positional))
-        if path.base == _local("kwargs") and path.key in self._ranks:
+        if path.base == _local(self._passed.varkw) and path.key in self._ranks:
             return _local(path.key)
         return path._replace(base=self.rebase(path.base))
 
@@ -83,21 +86,35 @@ class Declaration:
         return members.get(key) or members.get(str(key), (0, None))
 
 
-def _local(name: str) -> Path:
+def _local(name: str | None) -> Path:
     return Path(None, "local", name)
 
 
-def _declared(target: Any) -> types.FunctionType | None:
-    """The Python function behind a module, method or callable object, without its decorators."""
+def _forwarded_to(frame: Frame) -> types.FunctionType | None:
+    if frame.forwards_to is not None:
+        return next(reversed(_decorations(frame.forwards_to)), None)
+    code = frame.written_code
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        for target in frame.compiled_callables():
+            functions = _decorations(target)
+            if any(function.__code__ is code for function in functions[:-1]):
+                return functions[-1]
+    return None
+
+
+def _decorations(target: Any) -> list[types.FunctionType]:
+    """The function behind a module, method or callable object, then each that it `wraps`."""
     if type(target) is types.MethodType:
-        is_call = _static.is_a(target.__self__, nn.Module) and "call" in target.__name__
+        is_call = _static.is_a(target.__self__, nn.Module) and _static.from_torch(target.__func__)
         target = target.__self__ if is_call else target.__func__
-    if target is not None and type(target) is not types.FunctionType:
+    if type(target) is not types.FunctionType:
         name = "forward" if _static.is_a(target, nn.Module) else "__call__"
         target = _static.class_attribute(type(target), name)
-    while type(target) is types.FunctionType and "__wrapped__" in vars(target):
-        target = vars(target)["__wrapped__"]
-    return target if type(target) is types.FunctionType else None
+    functions: list[types.FunctionType] = []
+    while type(target) is types.FunctionType and target not in functions:
+        functions.append(target)
+        target = vars(target).get("__wrapped__")
+    return functions
 
 
 def _variables(code: types.CodeType | None) -> list[str]:

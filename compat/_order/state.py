@@ -21,7 +21,7 @@ from .._static import MISSING, is_a
 from .cursor import Cursor
 from .values import Cell, Exhausted, Lazy, Object, Tensor
 
-# A pass through BERT-large takes about 30,000 steps at a depth of 8.
+# docs/convention.md compares these with a real model.
 MAX_STEPS = 5_000_000
 MAX_DEPTH = 100
 
@@ -52,6 +52,8 @@ class Task:
 
     frame: Frame
     inputs: dict[Hashable, fx.Node]
+    # The keys of the inputs that 2.3 had too, as far as Dynamo's own account tells.
+    movable: set[Hashable]
     layers: Layers
     regions: list[Region]
     # The result of a call with several nodes, as nested tuples of nodes or examples. Or None.
@@ -75,6 +77,8 @@ class Walk:
         self.measured: set[int] = set()
         # The way taken at each branch that the walk cannot decide.
         self.choices = dict(choices)
+        # Those of them that came while the order was still open.
+        self.early: set[Hashable] = set()
         # Why the order may be wrong, where that showed, and how many touches came before.
         self.doubt: tuple[str, types.CodeType, int, int] | None = None
         self.completed = False
@@ -97,6 +101,11 @@ class Walk:
         if self.depth >= MAX_DEPTH:
             raise Exhausted(f"its calls nest more than {MAX_DEPTH} deep")
         self.frames.append(frame)
+
+    def choose(self, branch: tuple[types.CodeType, int, int]) -> bool:
+        if not self.touched.keys() >= self.task.movable:
+            self.early.add(branch)
+        return self.choices.setdefault(branch, False)
 
     def suspect(self, reason: str, since: int | None = None) -> None:
         """From here on, or from touch number `since`, the order is not certain."""

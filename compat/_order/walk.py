@@ -14,7 +14,7 @@ from .machine import Machine
 from .state import Choices, Task, Walk
 from .values import Ended, Function, Lost, Raised, Tensor
 
-MAX_ATTEMPTS = 32
+MAX_ATTEMPTS = 16
 
 
 def walk(task: Task) -> Walk:
@@ -33,8 +33,7 @@ def walk(task: Task) -> Walk:
             choices = untried.popleft()
             attempts.append(_attempt(task, choices))
             if _misfit(attempts[-1]) < min(map(_misfit, attempts[:-1])):
-                untried.clear()
-            untried.extend(_alternatives(attempts[-1], len(choices)))
+                untried = deque(_alternatives(attempts[-1], len(choices)))
     best = min(attempts, key=_misfit)
     for rival in attempts:
         if _misfit(rival) == _misfit(best) and _order(rival) != _order(best):
@@ -83,9 +82,14 @@ def _first_argument(walk: Walk, variables: dict[str, Any]) -> Any:
 
 
 def _alternatives(walk: Walk, given: int) -> list[Choices]:
-    """Choices that differ from the walk's at one of the branches that it was not given."""
+    """Choices that differ at one branch that the walk was not given, and where it can matter."""
     made = list(walk.choices.items())
-    return [dict([*made[:n], (made[n][0], not made[n][1])]) for n in range(given, len(made))]
+    fits = walk.completed and not walk.cursor.mismatch
+    return [
+        dict([*made[:n], (branch, not jumps)])
+        for n, (branch, jumps) in enumerate(made)
+        if n >= given and (branch in walk.early or not fits)
+    ]
 
 
 def _order(walk: Walk) -> list[Hashable]:

@@ -46,7 +46,9 @@ class Survey:
         layers = Layers(frame)
         folder = self.folder if slots is self.slots else Folder(frame, frame.graph, slots)
         inputs = {slot.key: slot.node for slot in slots if slot.role in ("tensor", "int")}
-        return walk(Task(frame, inputs, layers, layers.regions(frame.graph), folder.result_of))
+        movable = {slot.key for slot in slots if slot.key in inputs and not slot.place.owned}
+        regions = layers.regions(frame.graph)
+        return walk(Task(frame, inputs, movable, layers, regions, folder.result_of))
 
     @functools.cached_property
     def folder(self) -> Folder:

@@ -38,9 +38,10 @@ if action == "cache":
     torch._dynamo.config.caching_precompile = True
     models = [Net(), Net()]
     with torch.no_grad():
-        for target in (fn, *models, *models):
-            compiled = torch.compile(target, backend=wrap("inductor"))
-            torch.testing.assert_close(compiled(*args), target(*args))
+        torch.testing.assert_close(torch.compile(fn, backend=wrap("inductor"))(*args), fn(*args))
+        compiled = torch.compile(through_model, backend=wrap("inductor"))
+        for model in models * 2:
+            torch.testing.assert_close(compiled(model, *args), model(*args))
 else:
     torch._dynamo.config.enable_aot_compile = True
     for target, given in ((fn, args), (through_model, (Net(), *args))):

@@ -1,0 +1,56 @@
+"""The manual's code runs, and prints what the manual says. So does the self-check."""
+
+import re
+import runpy
+
+import pytest
+from support import ROOT, python
+
+import compat
+import compat.__main__
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_code(page, tmp_path, monkeypatch, capsys, caplog):
+    """A page's Python blocks are one program. Its `output` blocks are what that prints."""
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level("WARNING", logger="compat")  # So that pytest undoes what a page sets.
+    (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), "utf-8")
+    runpy.run_path(str(script), run_name="page")
+    printed = capsys.readouterr().out
+    for expected in blocks(page, "output"):
+        assert expected in printed
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\(([^):#]+)[)#]", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_changelog_has_this_version():
+    assert f"## {compat.__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_outside_the_checkout(tmp_path):
+    title, without, with_shim, verdict = python("-m", "compat", cwd=tmp_path).splitlines()
+    assert " on torch 2." in title
+    assert without.startswith("without the shim: forward(self, L_")
+    assert (with_shim, verdict) == ("with the shim:    forward(self, L_x_, L_y_)", "OK")
+
+
+def test_the_self_check_fails_if_the_shim_does(monkeypatch, capsys):
+    def reversing(backend, strict):
+        return lambda gm, example_inputs: backend(gm, example_inputs[::-1])
+
+    monkeypatch.setattr(compat.__main__, "wrap", reversing)
+    monkeypatch.setattr("sys.argv", ["compat"])
+    assert compat.__main__.main() == 1
+    assert "FAILED" in capsys.readouterr().out
