@@ -50,14 +50,20 @@ class Compiler:
         self._layouts: Any = weakref.WeakKeyDictionary()
 
     def __call__(self, backend: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        gm, example_inputs, *rest = args
-        if not graphs.is_from_dynamo(gm):
+        # An unbound method has its `self` or `cls` first, and a caller may use keywords.
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        at = next((key for key, value in given.items() if graphs.is_from_dynamo(value)), None)
+        inputs_at = at + 1 if type(at) is int and at + 1 in given else "example_inputs"
+        if at is None or inputs_at not in given:
             return backend(*args, **kwargs)
+        gm, example_inputs = given[at], given[inputs_at]
         rebuilt, layout, subject = self._prepare(gm, example_inputs)
+        given[at] = rebuilt
         if layout.order != list(layout.inputs):
-            example_inputs = layout.pick(example_inputs)
+            given[inputs_at] = layout.pick(example_inputs)
+        args = [given.pop(position) for position in range(len(args))]
         with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
-            compiled = backend(rebuilt, example_inputs, *rest, **kwargs)
+            compiled = backend(*args, **given)
         if not callable(compiled):
             raise BackendError(
                 f"The backend returned {compiled!r} for {subject.name}. It must return a callable, "

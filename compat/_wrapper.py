@@ -12,7 +12,6 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import wrapt
@@ -48,22 +47,14 @@ class Backend:
             if name in _static.instance_dict(backend):
                 setattr(self, name, getattr(backend, name))
 
-    def __call__(self, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._intercepted(gm, example_inputs, *args, **kwargs)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._intercepted(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: Any, owner: type | None = None) -> Backend:
         """A method that was decorated binds as it would have, and is then wrapped again."""
         if not hasattr(type(self.__wrapped__), "__get__"):
             return self
-        bound = self._intercepted.__get__(instance, owner).__wrapped__
-        if instance is None and type(self.__wrapped__) is types.FunctionType and self._is_method:
-            return _unbound(self)
-        return wrapper_for(bound, self._options)
-
-    @property
-    def _is_method(self) -> bool:
-        scope = self.__qualname__.rpartition(".")[0]
-        return bool(scope) and not scope.endswith("<locals>")
+        return wrapper_for(self._intercepted.__get__(instance, owner).__wrapped__, self._options)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -88,15 +79,6 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"wrap({self.__qualname__})"
-
-
-def _unbound(method: Backend) -> Callable[..., Any]:
-    """What `Class.method` gives: a function that takes the instance first."""
-
-    def call(instance: Any, *args: Any, **kwargs: Any) -> Any:
-        return method.__get__(instance)(*args, **kwargs)
-
-    return call
 
 
 def wrapper_for(backend: Any, options: Options) -> Backend:

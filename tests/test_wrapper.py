@@ -102,6 +102,7 @@ FORMS = {
     "decorated": lambda: decorated,
     "bound method": lambda: wrap(Compiler().undecorated),
     "unbound method": lambda: functools.partial(Compiler.method, Compiler()),
+    "by keyword": lambda: lambda gm, inputs: wrap(plain)(example_inputs=inputs, gm=gm),
     "twice": lambda: wrap(wrap(plain)),
     "behind another": lambda: wrap(lambda gm, inputs: wrap(plain)(gm, inputs)),
     **{

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch._dynamo
 
+from .frame import ahead_of_time_caller
+
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
 INSTANCE_HOOKS = ("backend_ctx_ctor",)
@@ -70,9 +72,10 @@ def outside_tracing() -> contextlib.AbstractContextManager[Any]:
     return torch._guards.tracing(None)
 
 
-def is_serializable(compiled: Any) -> bool:
-    """`aot_compile` could save this result."""
-    return hasattr(compiled, "serialize") or hasattr(compiled, "serialize_compile_artifacts")
+def will_be_saved(compiled: Any) -> bool:
+    """`aot_compile` is the caller, and could save this result of the bare backend's."""
+    can = hasattr(compiled, "serialize") or hasattr(compiled, "serialize_compile_artifacts")
+    return can and ahead_of_time_caller() is not None
 
 
 def serializable(compiled: Callable[..., Any], order: list[int]) -> Callable[..., Any]:

@@ -87,7 +87,7 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     """`aot_compile` calls the backend when tracing is over, but still holds what it captured."""
-    caller = next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
+    caller = ahead_of_time_caller()
     if caller is None:
         return None
     held = caller.f_locals
@@ -96,6 +96,10 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     ).output_graph
     code = held["fn"].__code__
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
+
+
+def ahead_of_time_caller() -> FrameType | None:
+    return next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
 
 
 def _compiled_calls() -> Iterator[tuple[Any, tuple[Any, ...]]]:

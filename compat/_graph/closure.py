@@ -23,13 +23,13 @@ def enclose(
 
     Guards keep such calls away, but precompile caching and guard filters drop guards.
     """
+    positions = {name: position for position, name in enumerate(layout.inputs)}
+    if backends.will_be_saved(compiled):
+        return backends.serializable(compiled, layout.pick(range(len(positions))))
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
     is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
     if layout.keeps_arguments and not is_frozen:
         return compiled
-    positions = {name: position for position, name in enumerate(layout.inputs)}
-    if backends.is_serializable(compiled) and not (layout.weights or layout.floats):
-        return backends.serializable(compiled, layout.pick(range(len(positions))))
 
     # Written out for this graph, because a general function is measurably slower. The source holds
     # nothing but positions and floats.
