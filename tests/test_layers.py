@@ -178,6 +178,19 @@ def test_a_layer_whose_part_forward_assigns_to_stays_inlined(spy):
     torch.testing.assert_close(compiled(x), model(x))
 
 
+def test_a_hook_that_is_added_later_runs_as_on_the_reference(spy):
+    compiled = check(model := Calls(nn.Linear(4, 4)), wrap(spy), x := torch.randn(4))
+    model.layer.register_forward_hook(lambda module, args, result: result * 2)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+@since(5)
+def test_a_backend_that_sets_the_mode_leaves_the_model_alone():
+    model = Calls(nn.TransformerEncoderLayer(4, 2, 8))
+    torch.compile(model, backend=wrap(lambda gm, example_inputs: gm.eval()))(*tensors(1))
+    assert all(module.training for module in model.modules())
+
+
 def test_a_lazy_layer(spy):
     model = Calls(nn.LazyLinear(3))
     check(model, wrap(spy), *tensors(1))

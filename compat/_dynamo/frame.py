@@ -64,11 +64,6 @@ class Frame:
         effects = self.output.side_effects
         return id(value) in effects.id_to_variable and effects.is_modified(effects[value])
 
-    @property
-    def may_drop_guards(self) -> bool:
-        """Precompile caching keeps no guard on an object's identity."""
-        return getattr(self.output, "package", None) is not None
-
 
 def current_frame(gm: fx.GraphModule) -> Frame | None:
     """The frame behind the running backend call, or None if Dynamo is not the caller."""

@@ -70,7 +70,7 @@ def new_module(
     for name, child in gm.named_children():
         if name.startswith("saved_tensors_hooks"):  # No node uses these, but AOTAutograd does.
             result.add_module(name, child)
-    # Exporters put the module's mode back when they finish, and with it that of the user's layers.
+    # Exporters put the module's mode back when they finish, and with it that of its layers.
     layers = [value for value, _ in members.values() if isinstance(value, nn.Module)]
     result.training = any(layer.training for layer in layers) if layers else gm.training
     result.meta.update(gm.meta)

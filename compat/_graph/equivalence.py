@@ -43,7 +43,7 @@ def tensors_of(layer: nn.Module) -> dict[int, Any]:
     }
 
 
-def shell(layer: nn.Module, convert: Callable[[torch.Tensor], Any]) -> nn.Module:
+def _shell(layer: nn.Module, convert: Callable[[torch.Tensor], Any]) -> nn.Module:
     """A copy of the layer that holds converted tensors. Changes to it stay in it."""
 
     def copy(value: Any) -> Any:
@@ -130,7 +130,7 @@ class Prover:
                 else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
                 for key, tensor in tensors_of(region.layer).items()
             }
-            layer = shell(region.layer, lambda tensor: held[id(tensor)])
+            layer = _shell(region.layer, lambda tensor: held[id(tensor)])
             args, kwargs = fx.map_arg(call, values.__getitem__)
             given: list[Any] = [*aliases.values(), *held.values()]
             with mode, Trace(given) as called:

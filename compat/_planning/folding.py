@@ -16,7 +16,7 @@ from .._dynamo.frame import Frame
 from .._dynamo.graphs import attribute_of
 from .._dynamo.regions import Region, has_global_hooks, has_hooks
 from .._graph import floats
-from .._graph.equivalence import Proof, Prover, shell, tensors_of
+from .._graph.equivalence import Proof, Prover, tensors_of
 from .._graph.layout import Fold, Use
 from .._order.state import CONSTANTS, LayerCall
 from .._order.values import Tensor
@@ -89,7 +89,7 @@ class Folder:
         examples = {indices: example_of(region.nodes[at]) for at, indices in proof.parts.items()}
         example = _rebuilt(proof.result, examples)
         fold = Fold(
-            self._twin(region.layer), id(region.layer), region.source, path, args, kwargs, example
+            _twin(region.layer), id(region.layer), region.source, path, args, kwargs, example
         )
         fold.nodes = [node.name for node in region.nodes]
         fold.results = {region.nodes[at].name: proof.parts[at] for at in used}
@@ -105,14 +105,6 @@ class Folder:
         users: list[Any] = [node for node in call.users if node.op != "output"]
         own = [self.counterpart(node) for node in users or [call.after] if node]
         return not own or any(node and node.op.startswith("call") for node in own)
-
-    def _twin(self, layer: nn.Module) -> nn.Module:
-        """As on 2.3, the graph holds another object with the same state, so the layer can die."""
-        if self._frame.may_drop_guards:  # Another instance may come to share this graph.
-            return shell(layer, lambda tensor: tensor)
-        twin = object.__new__(type(layer))
-        object.__setattr__(twin, "__dict__", vars(layer))
-        return twin
 
     def _search(self, region: Region, call: LayerCall | None) -> tuple[Any, Proof]:
         self._check_code(region.layer)
@@ -170,6 +162,20 @@ class Folder:
         for shape in shapes:
             for filling in map(iter, itertools.product(inputs, repeat=_holes(shape))):
                 yield _filled(shape, filling)
+
+
+def _twin(layer: Any) -> Any:
+    """Another object with the layer's weights and hooks, so that the graph lets the layer die.
+
+    2.3's shared the whole `__dict__`, which crashes the garbage collector from Python 3.13.
+    Dynamo guards the settings that are copied here.
+    """
+    twin = object.__new__(type(layer))
+    children = {
+        name: None if child is None else _twin(child) for name, child in layer._modules.items()
+    }
+    vars(twin).update(vars(layer), _modules=children)
+    return twin
 
 
 def _mapped(structure: Any, convert: Callable[[Any], Any]) -> Any:
