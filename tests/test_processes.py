@@ -1,4 +1,4 @@
-"""Distributed training, and compiled code that another process loads."""
+"""What takes a process of its own: distributed training, saved code, and crashes."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +30,11 @@ def test_ddp_with_its_graph_splitter(tmp_path):
 def test_fsdp2(tmp_path):
     first, second = both_ranks("fsdp", tmp_path)
     assert first == second
+
+
+def test_deleting_models_does_not_corrupt_memory():
+    # With this setting, glibc overwrites freed memory, so that a later use crashes.
+    assert python(SCRIPTS / "many_instances.py", MALLOC_PERTURB_="165").strip() == "survived"
 
 
 @since(9)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -110,6 +111,19 @@ def _callers() -> Iterator[FrameType]:
 def guard_identity(source: Any) -> None:
     """Make Dynamo compile again when another object stands at `source`."""
     _guard(source, "ID_MATCH")
+
+
+def guard_module(source: Any) -> None:
+    """The same for a module."""
+    from torch._dynamo import config
+    from torch._dynamo.source import AttrSource
+
+    guard_identity(source)
+    if sys.version_info >= (3, 12) and getattr(config, "use_recursive_dict_tags_for_guards", False):
+        # torch 2.9 to 2.11 skip a module's guards by watching its dictionaries. When the module
+        # dies and takes the guards with it, the watcher writes to freed memory. They watch no
+        # module that has a guard outside its `__dict__`.
+        guard_identity(AttrSource(source, "__class__"))
 
 
 def guard_value(source: Any) -> None:

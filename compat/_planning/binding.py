@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _static
 from .._dynamo.describe import Slot, expression
-from .._dynamo.frame import guard_identity, guard_integer, guard_value
+from .._dynamo.frame import guard_identity, guard_integer, guard_module, guard_value
 from .._dynamo.regions import Region, called_module, is_sharded
 from .._dynamo.sources import root_of
 from .._graph import floats
@@ -73,14 +73,16 @@ class Binder:
 
     def install_guards(self) -> None:
         layout = self.layout
-        sources = [weight.source for weight in layout.weights.values()]
-        sources += [fold.source for fold in layout.folds]
+        weights = [weight.source for weight in layout.weights.values()]
+        modules = [fold.source for fold in layout.folds]
         # Dynamo counts recompilations per instance, and frees them with it, only for a guard on
         # the variable that holds the module.
-        roots = {root_of(source) for source in sources}
-        sources += [r for r in roots if _static.is_a(self.survey.locate(r).value, nn.Module)]
-        for source in {id(source): source for source in sources}.values():
+        roots = {root_of(source) for source in weights + modules}
+        modules += [r for r in roots if _static.is_a(self.survey.locate(r).value, nn.Module)]
+        for source in weights:
             guard_identity(source)
+        for source in {id(source): source for source in modules}.values():
+            guard_module(source)
         for slot in self.held:
             if slot.role == "float":
                 guard_value(slot.source)

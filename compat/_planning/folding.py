@@ -167,7 +167,7 @@ class Folder:
 def _twin(layer: Any) -> Any:
     """Another object with the layer's weights and hooks, so that the graph lets the layer die.
 
-    2.3's shared the whole `__dict__`, which crashes the garbage collector from Python 3.13.
+    2.3's shared the whole `__dict__`, which loses attributes on Python 3.13.
     Dynamo guards the settings that are copied here.
     """
     twin = object.__new__(type(layer))
