@@ -1,5 +1,7 @@
 """Floats are constants, with one compilation for each value."""
 
+import math
+
 import pytest
 import torch
 from support import Spy, check, since, tensors
@@ -30,6 +32,14 @@ def test_each_value_compiles_once(spy, dynamic):
     assert (len(spy.graphs), spy.calls) == (3, 5)
     _, product, _ = spy.graphs[-1].graph.nodes
     assert product.args[1] == 1.75
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_values_that_are_not_finite(spy, dynamic):
+    compiled, x = torch.compile(scale, backend=wrap(spy), dynamic=dynamic), torch.ones(1)
+    for s in (1.5, 2.5, math.inf, -math.inf, math.nan, math.inf):
+        torch.testing.assert_close(compiled(x, s), scale(x, s), equal_nan=True)
+    assert spy.calls == 6
 
 
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])

@@ -391,7 +391,7 @@ def test_nothing_of_torchs_is_changed(spy):
 
 
 @pytest.mark.parametrize(
-    ("version", "is_reference", "inlines_layers"),
+    ("version", "is_reference", "numbers_calls"),
     [
         ("2.2.2", True, False),
         ("2.3.1.post100", True, False),
@@ -402,6 +402,6 @@ def test_nothing_of_torchs_is_changed(spy):
         ("unknown", False, True),
     ],
 )
-def test_versions(version, is_reference, inlines_layers):
+def test_versions(version, is_reference, numbers_calls):
     release = release_of(version)
-    assert (release.is_reference, release.inlines_layers) == (is_reference, inlines_layers)
+    assert (release.is_reference, release.numbers_calls) == (is_reference, numbers_calls)

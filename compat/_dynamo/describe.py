@@ -21,7 +21,6 @@ class Slot:
     """One placeholder of Dynamo's graph."""
 
     node: fx.Node
-    position: int
     role: Role
     # The live tensor, or the number. A NumPy array has been converted.
     value: Any
@@ -50,10 +49,10 @@ def example_of(node: fx.Node) -> Any:
 
 
 def describe(graph: fx.Graph, locate: Locator) -> list[Slot]:
-    return [_slot(node, position, locate) for position, node in enumerate(placeholders(graph))]
+    return [_slot(node, locate) for node in placeholders(graph)]
 
 
-def _slot(node: fx.Node, position: int, locate: Locator) -> Slot:
+def _slot(node: fx.Node, locate: Locator) -> Slot:
     argument = node.meta.get("grapharg")
     source = getattr(argument, "source", None) or getattr(node, "_dynamo_source", None)
     place = locate(source)
@@ -69,7 +68,7 @@ def _slot(node: fx.Node, position: int, locate: Locator) -> Slot:
             role = "float"
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 value = value.item()
-    return Slot(node, position, role, value, source, place, _key(source, place, value))
+    return Slot(node, role, value, source, place, _key(source, place, value))
 
 
 def _key(source: Any, place: Place, value: Any) -> Hashable:

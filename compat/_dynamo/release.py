@@ -11,17 +11,14 @@ import torch
 class Release(NamedTuple):
     # Dynamo itself follows 2.3's convention.
     is_reference: bool = False
-    # Layers are traced through, and their weights are inputs.
-    inlines_layers: bool = True
-    # `nn_module_stack` tells two calls of one layer apart.
+    # `nn_module_stack` tells two calls of one inlined layer apart.
     numbers_calls: bool = True
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
 _RELEASES = {
-    (0, 0): Release(is_reference=True, inlines_layers=False),
-    (2, 4): Release(inlines_layers=False),
-    (2, 5): Release(numbers_calls=False),
+    (0, 0): Release(is_reference=True, numbers_calls=False),
+    (2, 4): Release(numbers_calls=False),
     (2, 6): Release(),
 }
 

@@ -109,32 +109,23 @@ def _claim(walk: Walk, name: str, operands: list[Tensor], index: Any = None) -> 
 def from_node(node: fx.Node) -> Any:
     example = example_of(node)
     if not isinstance(example, (tuple, list)):
-        return (
-            Tensor(node, example)
-            if isinstance(example, torch.Tensor)
-            else example_constant(example)
-        )
+        return _from_example(example, node)
     picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     return from_result(example, [picks.get(index, item) for index, item in enumerate(example)])
 
 
-def example_constant(example: Any) -> Any:
-    return None if example is None else UNKNOWN
-
-
 def from_result(like: Any, items: Sequence[Any]) -> Any:
     """The walk's value for a tuple of results, of which the used ones are nodes."""
-    values = tuple(
-        from_node(item)
-        if isinstance(item, fx.Node)
-        else from_result(item, item)
-        if isinstance(item, (tuple, list))
-        else Tensor(None, item)
-        if isinstance(item, torch.Tensor)
-        else example_constant(item)
-        for item in items
-    )
+    values = tuple(from_node(i) if isinstance(i, fx.Node) else _from_example(i) for i in items)
     return Object(type(like), content=values) if _static.field_names(type(like)) else values
+
+
+def _from_example(example: Any, node: fx.Node | None = None) -> Any:
+    if isinstance(example, (tuple, list)):
+        return from_result(example, example)
+    if isinstance(example, torch.Tensor):
+        return Tensor(node, example)
+    return None if example is None else UNKNOWN
 
 
 def higher_order(walk: Walk, name: str, bodies: Sequence[Any], args: Any, kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import re
+import sys
 import types
 from dataclasses import dataclass
 
@@ -32,9 +33,7 @@ class Subject:
     def name(self) -> str:
         """The qualified name, which is the same on every release and Python."""
         name = getattr(self.code, "co_qualname", self.place[2])
-        if self.code and not hasattr(
-            self.code, "co_qualname"
-        ):  # 3.10 has it on the function alone.
+        if self.code and sys.version_info < (3, 11):  # Only the function has it there.
             owners = (one for one in gc.get_referrers(self.code) if type(one) is types.FunctionType)
             name = next((function.__qualname__ for function in owners), name)
         return f"{name} (resumed)" if self.is_resumed else name
