@@ -273,6 +273,7 @@ def test_all_instructions_of_torchs_own_layers_are_known():
     unknown = {
         op.args[0]
         for function in functions
+        if function.__name__ != "__annotate__"
         if not any(i.opname == "LOAD_BUILD_CLASS" for i in dis.get_instructions(function))
         for code in codes(function.__code__)
         for op in decode.decode(code).ops

@@ -36,6 +36,11 @@ def module_id(stack_key: str) -> int:
     return int(identity) if identity.isdigit() else 0
 
 
+def layer_key(layer: nn.Module) -> int:
+    """The same for a layer and for its stand-in in Dynamo's graph, which shares its `__dict__`."""
+    return id(_static.instance_dict(layer))
+
+
 def has_hooks(module: nn.Module) -> bool:
     own = _static.instance_dict(module)
     return any(own.get(name) for name in _HOOKS)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import fx
 
 from .._dynamo.describe import is_scalar
-from .._dynamo.regions import Region, called_module
+from .._dynamo.regions import Region, called_module, layer_key
 from .values import Tensor
 
 
@@ -40,9 +40,9 @@ class Cursor:
     def _offer(self, node: fx.Node, position: int) -> None:
         name: Hashable = name_of(node.target)
         if node in self.regions:
-            name = id(self.regions[node].layer)
+            name = layer_key(self.regions[node].layer)
         elif target := called_module(node):
-            name = id(self.graph.owning_module.get_submodule(target))  # type: ignore[union-attr]
+            name = layer_key(self.graph.owning_module.get_submodule(target))  # type: ignore[union-attr]
         elif is_scalar(node) or "example_value" not in node.meta or _is_unpacking(node):
             return
         else:
@@ -67,7 +67,7 @@ class Cursor:
         return id(function) in self._targets
 
     def claim(self, name: Hashable, operands: Iterable[Tensor] = (), index: Any = None) -> Any:
-        """The next node with this name, or layer id, that takes the operands. Else None."""
+        """The next node with this name, or layer's key, that takes the operands. Else None."""
         known = {t.node: None for t in operands if t.node and t.node.graph is self.graph}
         queue = self._waiting.get((name, next(iter(known))) if known else name, ())
         while queue and queue[0] not in self._open:

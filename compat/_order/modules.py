@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from .. import _static
 from .._dynamo.describe import example_of
+from .._dynamo.regions import layer_key
 from .._paths import Path, Step
 from .._static import MISSING, inherits
 from . import attributes, calls, protocols, rules, tensors
@@ -24,7 +25,7 @@ def call(walk: Walk, module: Object, /, *args: Any, **kwargs: Any) -> Any:
         return _forward(walk, module, args, kwargs)
     operands = rules.graph_operation(walk, args, kwargs)
     made = LayerCall(module.live, walk.settle(list(args)), walk.settle(kwargs))
-    node = walk.cursor.claim(id(module.live))
+    node = walk.cursor.claim(layer_key(module.live))
     if node is None:
         return _without_node(walk, module, made, operands)
     made.region = walk.cursor.regions.get(node)
