@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import Spy, check, since, tensors
+from support import TORCH, Spy, check, since, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -52,12 +52,21 @@ def test_a_modules_floats(name):
 
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
 def test_floats_inside_subgraphs(name):
-    def fn(x, s, t):
+    def fn(x, s):
         def inner(a):
             return checkpoint(lambda b: b * s, a.sin(), use_reentrant=False)
 
-        chosen = torch.cond(x.sum() > 0, lambda a: a * t, lambda a: a - 1, (x,))
-        return chosen + checkpoint(inner, x, use_reentrant=False)
+        return checkpoint(inner, x, use_reentrant=False)
+
+    for s in (1.5, 3.5):
+        check(fn, wrap(name), torch.ones(3), s, dynamic=True, fullgraph=True)
+
+
+@pytest.mark.skipif(TORCH == (2, 15), reason="2.15 cannot trace this for any backend")
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+def test_floats_inside_branches(name):
+    def fn(x, s, t):
+        return torch.cond(x.sum() > 0, lambda a: a * t, lambda a: a - s, (x,))
 
     for sign, s, t in ((1, 1.5, 2.5), (-1, 3.5, 2.5), (1, 3.5, 4.5)):
         check(fn, wrap(name), torch.ones(3) * sign, s, t, dynamic=True, fullgraph=True)
