@@ -2,7 +2,7 @@
 
     python benchmarks/openvino_gain.py PYTHON_WITH_TORCH_2_3_1
 
-Both interpreters need openvino==2024.2.0 and numpy<2. The three workers take turns.
+Both interpreters need openvino==2024.2.0 and numpy<2. The workers take turns.
 """
 
 import os
@@ -12,10 +12,12 @@ import sys
 import time
 from pathlib import Path
 
-ROUNDS, CALLS = 60, 30
+ROUNDS, CALLS, BATCHES = 150, 20, (1, 8)
+# Shows how much of the time goes to Dynamo's checks of the layers, which 2.3 did not make.
+UNGUARDED = "wrapped, no module guards"
 
 
-def work(wrapped):
+def work(how, batch):
     """Time CALLS calls for each line on standard input."""
     import openvino.torch  # noqa: F401
     import torch
@@ -23,12 +25,15 @@ def work(wrapped):
     sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
     from nets import conv_bn
 
-    backend = "openvino"
-    if wrapped:
+    backend, options = "openvino", None
+    if how != "bare":
         from openvino_backend import backend
+    if how == UNGUARDED:
+        options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    compiled, x = torch.compile(conv_bn(6, 32), backend=backend), torch.randn(1, 3, 56, 56)
+    compiled = torch.compile(conv_bn(6, 32), backend=backend, options=options)
+    x = torch.randn(batch, 3, 56, 56)
     for _ in range(CALLS):
         compiled(x)
     print(torch.__version__, flush=True)
@@ -39,11 +44,12 @@ def work(wrapped):
         print((time.perf_counter() - start) / CALLS * 1e3, flush=True)
 
 
-def main(reference):
+def main(reference, batch):
     def start(python, how):
         env = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        worker = subprocess.Popen([python, __file__, "--work", how], env=env, text=True, **pipes)
+        command = [python, __file__, "--work", how, str(batch)]
+        worker = subprocess.Popen(command, env=env, text=True, **pipes)
         return f"torch {worker.stdout.readline().strip()}, {how}", worker
 
     def measure(worker):
@@ -53,20 +59,22 @@ def main(reference):
 
     workers = [
         start(reference, "bare"),
-        *(start(sys.executable, how) for how in ("bare", "wrapped")),
+        *(start(sys.executable, how) for how in ("bare", "wrapped", UNGUARDED)),
     ]
     rounds = [[measure(worker) for _, worker in workers] for _ in range(ROUNDS)]
     for column, (name, worker) in enumerate(workers):
         worker.communicate()
         milliseconds = statistics.median(times[column] for times in rounds)
         ratio = statistics.median(times[column] / times[0] for times in rounds)
-        print(f"{name:32}{milliseconds:7.2f} ms{ratio:7.2f} of the reference")
+        print(f"{name:48}{milliseconds:7.2f} ms{ratio:7.2f} of the reference")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--work"]:
-        work(sys.argv[2] == "wrapped")
+        work(sys.argv[2], int(sys.argv[3]))
     elif len(sys.argv) == 2:
-        main(sys.argv[1])
+        for batch in BATCHES:
+            print(f"batch of {batch}")
+            main(sys.argv[1], batch)
     else:
         sys.exit(__doc__)

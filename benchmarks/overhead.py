@@ -120,9 +120,9 @@ CASES = {
     "call, 200 weights (µs)": lambda: call_cost(lambda: Stack(100), tensors(1), 20),
     "call, 2,000 inputs (µs)": lambda: call_cost(lambda: stacked, [tensors(1999), *tensors(1)], 4),
     "compile, 100 layers (s)": lambda: compile_cost(lambda: Stack(100), tensors(1), 11),
-    "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 3),
+    "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 5),
     "compile, 2,000 inputs (s)": lambda: compile_cost(
-        lambda: stacked, [tensors(1999), *tensors(1)], 3
+        lambda: stacked, [tensors(1999), *tensors(1)], 11
     ),
 }
 
