@@ -41,6 +41,7 @@ def call(walk: Walk, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> An
     if type(callee) is Model:
         return callee.function(walk, *args, **kwargs)
     if type(callee) is Function:
+        rules.call_nested_function(walk, callee)
         return _enter(walk, callee, args, kwargs)
     if type(callee) is not Object:
         return opaque(walk, args, kwargs)

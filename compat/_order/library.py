@@ -36,6 +36,12 @@ from .values import (
 
 
 def model_of(live: Any) -> Callable[..., Any] | None:
+    # The class methods of built-ins are new objects at each lookup.
+    if type(live) is types.BuiltinMethodType and _static.is_a(live.__self__, type):
+        if live.__self__ is itertools.chain:
+            return _flatten
+        if live.__self__ is dict and live.__name__ == "fromkeys":
+            return _from_keys
     return _table().get(id(live))
 
 
@@ -129,8 +135,22 @@ def _dict(walk: Walk, items: Any = (), /, **named: Any) -> Any:
     return protocols.mapping(walk, items) | named
 
 
+def _from_keys(walk: Walk, keys: Any, value: Any = None) -> Any:
+    return natively(dict.fromkeys, walk.settle(protocols.unpack(walk, keys)), value)
+
+
 def _set(walk: Walk, iterable: Any = ()) -> Any:
     return natively(set, walk.settle(protocols.unpack(walk, iterable)))
+
+
+def _deque(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
+    rules.construct(walk, list(args), kwargs)
+    return _touching(_over_iterables(collections.deque, 1))(walk, *args, **kwargs)
+
+
+def _flatten(walk: Walk, iterables: Any) -> Any:
+    parts = protocols.unpack(walk, iterables)
+    return iter([item for part in parts for item in protocols.unpack(walk, part)])
 
 
 def _reversed(walk: Walk, value: Any) -> Any:
@@ -271,12 +291,12 @@ def _table() -> dict[int, Callable[..., Any]]:
     operators = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "xor"]
     operators += ["and_", "or_", "iadd", "imul", "getitem", "eq", "ne", "lt", "le", "gt", "ge"]
     pure = [abs, complex, divmod, float, format, int, pow, range, repr, round, slice, str]
-    pure += [chr, ord, operator.index, itertools.count, itertools.repeat]
+    pure += [chr, ord, operator.index, itertools.count]
     pure += [torch.Size, torch.device, torch.finfo, torch.iinfo, torch.promote_types]
     pure += [torch.get_default_dtype, *(f for f in vars(math).values() if type(f) is type(len))]
     rearranging: dict[Any, int | None] = {list: 1, tuple: 1, enumerate: 1, zip: None}
     rearranging |= {itertools.islice: 1, itertools.pairwise: 1, itertools.cycle: 1}
-    rearranging |= {itertools.combinations: 1, itertools.permutations: 1, collections.deque: 1}
+    rearranging |= {itertools.combinations: 1, itertools.permutations: 1, itertools.repeat: 0}
     rearranging |= dict.fromkeys((itertools.chain, itertools.product, itertools.zip_longest))
     builtins: dict[Any, Callable[..., Any]] = {
         **{function: _pure(function) for function in pure},
@@ -310,10 +330,12 @@ def _table() -> dict[int, Callable[..., Any]]:
         torch.is_tensor: _is_tensor,
     }
     others: dict[Any, Callable[..., Any]] = {
+        collections.deque: _deque,
         functools.partial: _partial,
         functools.wraps: _constant(Model(_last)),
         inspect.signature: _signature,
         typing.cast: _last,
+        torch.jit.annotate: _question(_last),
         torch.utils.checkpoint.checkpoint: _checkpoint,
         torch.cond: _cond,
         _dynamo.graph_break: _graph_break,
@@ -324,9 +346,17 @@ def _table() -> dict[int, Callable[..., Any]]:
             if name in ("is_compiling", "is_dynamo_compiling"):
                 others[function] = _constant(True)
             elif name == "is_tracing" or name.startswith("has_torch_function"):
-                others[function] = _constant(False)
+                others[function] = _question(_constant(False))
     others |= {function: _touching(model) for function, model in builtins.items()}
     return {id(function): model for function, model in others.items()}
+
+
+def _question(model: Callable[..., Any]) -> Callable[..., Any]:
+    def question(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
+        rules.torch_question(walk, list(args), kwargs)
+        return model(walk, *args, *kwargs.values())
+
+    return question
 
 
 def _touching(model: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,6 +58,12 @@ def operate(walk: Walk, function: Any, *values: Any) -> Any:
         return _item(walk, function, values[0], walk.settle(values[1]))
     if any(type(value) is Tensor or value is UNKNOWN for value in values):
         return tensors.operate(walk, function.__name__, values)
+    if name in ("eq", "ne") and type(first) in (list, tuple):
+        other = content(values[1])
+        if other is None or (type(other) is type(first) and len(other) != len(first)):
+            if other is not None:
+                walk.is_constant(values)
+            return name == "ne"
     prepare = walk.settle if name in (*_COMPARISONS, "mod") else content
     return natively(function, *map(prepare, values))
 

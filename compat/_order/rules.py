@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from .values import Tensor
+from .values import Function, Tensor
 
 if TYPE_CHECKING:
     from .state import Walk
@@ -40,6 +40,12 @@ def enter_function(walk: Walk, args: list[Any]) -> None:
     operands(walk, *args[:1])
 
 
+def call_nested_function(walk: Walk, function: Function) -> None:
+    """One that the traced code defined, and that has no closure: its defaults, as for a class."""
+    if not function.closure:
+        construct(walk, list(function.defaults), function.keyword_defaults)
+
+
 def graph_operation(walk: Walk, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """Tensor methods, layers and higher-order operators: all, in writing order, items too."""
     return list(walk.tensors([*args, *kwargs.values()]))
@@ -50,8 +56,13 @@ def construct(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> None:
     walk.is_constant([*args, *kwargs.values()])
 
 
-def torch_function(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """As for a class, then the positional arguments themselves, then all the rest."""
+def torch_question(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> None:
+    """A torch function that leaves no node: as for a class, then the positional arguments."""
     construct(walk, args, kwargs)
     operands(walk, *args)
+
+
+def torch_function(walk: Walk, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Any other: the same, and then all the rest."""
+    torch_question(walk, args, kwargs)
     return graph_operation(walk, args, kwargs)

@@ -23,7 +23,8 @@ def place_sizes(
     The keys may include values that are no inputs. They had sizes too, which used up numbers.
     """
     by_key = {slot.key: slot for slot in slots if slot.role != "size"}
-    unplaced = {expression(slot.value): slot for slot in slots if slot.role == "size"}
+    # Of several inputs for one size, the first is the one that stays.
+    unplaced = {expression(slot.value): slot for slot in slots[::-1] if slot.role == "size"}
     order: list[Slot] = []
     sizes: dict[Slot, Size] = {}
     numbers: dict[object, int] = {}

@@ -30,6 +30,7 @@ CONSTANTS |= {range, types.CodeType, torch.Size, torch.dtype, torch.device, torc
 CONSTANTS |= {torch.memory_format, torch.finfo, torch.iinfo}
 # Whether to jump, by code, line and operation.
 Choices = dict[tuple[types.CodeType, int, int], bool]
+_FIXED = (type, enum.Enum, types.FunctionType, type(len), types.MethodDescriptorType)
 _ITERATORS = {type(iter(())), type(iter([])), type(iter(range(0)))}
 
 
@@ -132,7 +133,10 @@ class Walk:
             return value.live
         if id(value.live) not in self._known:
             self._known[id(value.live)] = value.live, self._open(value)
-        return self._known[id(value.live)][1]
+        known = self._known[id(value.live)][1]
+        if type(known) is Object and value.path and id(value.live) in self.touched:
+            known.path = value.path  # A module's members are named by the latest way to it.
+        return known
 
     def tensors(self, values: Iterable[Any]) -> Iterator[Tensor]:
         """Touch the values and their items, depth first, as far as the caller iterates."""
@@ -155,7 +159,7 @@ class Walk:
         if type(value) is Object:
             if _static.field_names(value.cls):
                 return self.is_constant(value.content)
-            return _static.inherits(value.cls, type, enum.Enum, types.FunctionType)
+            return _static.inherits(value.cls, *_FIXED) or _static.home(value.cls) == "torch._ops"
         if type(value) in (list, tuple, dict):
             return all(map(self.is_constant, value.values() if type(value) is dict else value))
         return type(value) in CONSTANTS or type(value) is slice

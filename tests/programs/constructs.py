@@ -641,3 +641,52 @@ def many_variables():
     scope = {"torch": torch}
     exec(f"def fn(x, y, z):\n{lines} last = z\n return torch.sub(y, x) * v259 + last", scope)
     return Case(scope["fn"], three())
+
+
+@case()
+def defaults_of_a_lambda(x, y, z):
+    shift = lambda value, offset=z: torch.sub(value, offset)  # noqa: E731
+    return shift(y) * x
+
+
+@case()
+def defaults_beside_a_closure(x, y, z):
+    def shift(value, *, offset=z):
+        return torch.sub(value, offset) * x
+
+    return shift(y)
+
+
+@case()
+def deque_of_inputs(x, y, z):
+    queue = collections.deque([y, z])
+    return torch.sub(x, queue.pop()) * queue[0]
+
+
+@case()
+def partial_of_a_builtin(x, y, z):
+    shift = functools.partial(torch.sub, other=z)
+    scale = functools.partial(torch.Tensor.mul, y)
+    return scale(shift(x))
+
+
+@case()
+def rearranged_without_a_touch(x, y, z):
+    table = dict.fromkeys("ab", z)
+    items = list(itertools.chain.from_iterable([[y], itertools.repeat(x, 2)]))
+    return torch.stack([*items, table["b"]])
+
+
+@case()
+def compared_with_an_empty_list(x, y, z):
+    if [z, y] == []:
+        return x
+    return torch.stack([x, y, z])
+
+
+@case()
+def questions_to_torch(x, y, z):
+    items = torch.jit.annotate(list, [z, x])
+    if torch.overrides.has_torch_function([y, x]):
+        return x
+    return torch.stack([x, y, *items])

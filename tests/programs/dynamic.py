@@ -121,5 +121,10 @@ CASES = {
     "two_ints": lambda: Case(two_ints, [T(7, 9), 3, 4], dynamic=True),
     "int_changes": lambda: Case(two_ints, [T(7, 9), 3, 4], then=[[T(7, 9), 5, 2]]),
     "global_numbers": lambda: Case(global_numbers, [T(3, 5), T(7, 5)], dynamic=True),
+    "equal_batches_change": lambda: Case(
+        lambda x, y: torch.cosine_similarity(y, x).view(x.shape[0], 1),
+        [T(3, 4), T(3, 4)],
+        then=[[T(5, 4), T(5, 4)]],
+    ),
     "strided": lambda: Case(strided, [T(6, 11)[2:5, :5], T(5, 3).T], dynamic=True),
 }
