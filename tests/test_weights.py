@@ -278,3 +278,17 @@ def test_without_guards_on_modules_the_closure_checks(spy, x):
     first.fc.weight = nn.Parameter(torch.randn(4, 4))
     with pytest.warns(CompatWarning, match="other weights or floats"):
         torch.testing.assert_close(compiled([first], x), first(x))
+
+
+@since(5)
+@pytest.mark.parametrize("marked", ["weight", "argument"])
+def test_a_size_that_is_marked_dynamic_stays_so(spy, marked):
+    class Offset(nn.Module):
+        def forward(self, x):
+            return x + self.tables[0]
+
+    model, x = Offset(), torch.randn(5)
+    model.tables = (torch.randn(5),)
+    torch._dynamo.mark_dynamic(x if marked == "argument" else model.tables[0], 0)
+    check(model, wrap(spy), x, dynamic=True)
+    assert spy.names == ["s0", "L_x_"]

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import fx
 
-from .._static import MISSING, is_a
+from .._static import MISSING, instance_dict, is_a
 from .frame import Frame
 from .sources import Locator, Place
 
@@ -92,6 +92,10 @@ def dimensions(example: Any) -> list[Dimension]:
         for what, axis, value in found
         if isinstance(value, torch.SymInt) and is_symbol(getattr(value.node, "_expr", None))
     ]
+
+
+def is_marked_dynamic(tensor: torch.Tensor) -> bool:
+    return bool(instance_dict(tensor).get("_dynamo_dynamic_indices"))
 
 
 def is_symbol(expression: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _static
-from .._dynamo.describe import Slot, expression
+from .._dynamo.describe import Slot, example_of, expression, hint, is_marked_dynamic
 from .._dynamo.frame import guard_identity, guard_integer, guard_module, guard_value
 from .._dynamo.regions import Region, called_module, is_sharded
 from .._dynamo.sources import root_of
@@ -55,12 +55,13 @@ class Binder:
                     "aot_compile). Pass weights='inputs' and floats='inputs' to accept that"
                 )
             return set()
-        self._bind_numbers(numbers)
         loose = self._changing(survey.walk, weights)
         for slot in weights:
             if slot not in loose:
                 self._bind_weight(slot)
                 self.held.add(slot)
+        self._fix_sizes(tensors)
+        self._bind_numbers(numbers)
         if options.weights == "modules":
             self._fold(survey.walk, loose)
             methods = (node for node in survey.graph.nodes if node.op == "call_method")
@@ -88,6 +89,15 @@ class Binder:
                 guard_value(slot.source)
             elif slot.role == "int":
                 guard_integer(slot.value)
+
+    def _fix_sizes(self, tensors: list[Slot]) -> None:
+        """2.3's attributes had fixed sizes. A tensor in a module's tuple may now have symbols."""
+        symbolic = [s for s in tensors if s in self.held and self.survey.dimensions.get(s.key)]
+        # Dynamo raises if a size that the user has marked turns out to be fixed.
+        if symbolic and not any(is_marked_dynamic(slot.value) for slot in tensors):
+            for size in (size for slot in symbolic for size in example_of(slot.node).shape):
+                if type(hint(size)) is int:
+                    guard_integer(size)
 
     def _is_constant(self, slot: Slot) -> bool:
         if self.options.floats == "constants":

@@ -98,7 +98,10 @@ class Survey:
     def sizes(self) -> dict[Slot, Size]:
         if RELEASE.is_reference or not self.dimensions:
             return {}
-        return place_sizes(self.sequence, self.slots, self.dimensions)[1]
+        # What belonged to a module had no symbols on 2.3, and used up no numbers.
+        touched = self.walk.touched if self.walk else {}
+        keys = [key for key in self.sequence if key not in touched or not touched[key].owned]
+        return place_sizes(keys, self.slots, self.dimensions)[1]
 
     @functools.cached_property
     def inputs(self) -> dict[Slot, Input]:

@@ -86,6 +86,15 @@ def mlp():
     return filled(torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.ReLU()))
 
 
+class Tables(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables, self.repeats = (T(5), T(9)), 2
+
+    def forward(self, x, y):
+        return self.repeats * self.tables[1].sum() * y.sum() + x * self.tables[0]
+
+
 CASES = {
     "matmul": lambda: Case(matmul, [T(3, 5), T(5, 7)], dynamic=True, then=[[T(6, 9), T(9, 2)]]),
     "swapped": lambda: Case(swapped, [T(5, 7), T(3, 5)], dynamic=True),
@@ -125,6 +134,9 @@ CASES = {
         lambda x, y: torch.cosine_similarity(y, x).view(x.shape[0], 1),
         [T(3, 4), T(3, 4)],
         then=[[T(5, 4), T(5, 4)]],
+    ),
+    "tensors_of_a_module": lambda: Case(
+        Tables(), [T(3, 5), T(7)], dynamic=True, then=[[T(6, 5), T(8)]]
     ),
     "strided": lambda: Case(strided, [T(6, 11)[2:5, :5], T(5, 3).T], dynamic=True),
 }
