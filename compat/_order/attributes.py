@@ -117,6 +117,8 @@ def _bind(walk: Walk, found: Any, target: Object, name: str, on_class: bool = Fa
 
 
 def _of_builtin(walk: Walk, target: Any, name: str) -> Any:
+    if type(target) is tuple and name == "numel":
+        return Bound(Model(library.method), (name, target))
     if not hasattr(target, name):
         raise Raised(AttributeError)
     if name == "__class__":

@@ -60,6 +60,8 @@ def method(walk: Walk, name: str, receiver: Any, /, *args: Any, **kwargs: Any) -
         if receiver.content is MISSING:
             return None if name == "__init__" else calls.opaque(walk, list(args), kwargs)
         receiver = receiver.content
+    if type(receiver) is tuple and name == "numel":  # A shape that was an input, or a slice of one.
+        return natively(math.prod, walk.settle(receiver))
     if not hasattr(receiver, name) or "key" in kwargs:
         raise Lost(f"the method {name} is not supported")
     if type(receiver) in CONSTANTS or name in ("index", "count", "remove", "add"):

@@ -116,8 +116,8 @@ class Walk:
         self.doubt = self.doubt or (reason, code, line, since)
 
     def load(self, live: Any, path: Path | None = None, owned: bool = False) -> Any:
-        """A live value, untouched. An integer waits too, as it may be an input."""
-        if type(live) in CONSTANTS and (type(live) is not int or path is None):
+        """A live value, untouched. Integers and shapes wait too, as they may be inputs."""
+        if type(live) in CONSTANTS and (type(live) not in (int, torch.Size) or path is None):
             return live
         return Lazy(live, path, owned)
 
@@ -157,7 +157,7 @@ class Walk:
         """Touches the value and its items as far as it takes to tell."""
         value = self.touch(value)
         if type(value) is Object:
-            if _static.field_names(value.cls):
+            if _static.field_names(value.cls) or value.cls is torch.Size:
                 return self.is_constant(value.content)
             return _static.inherits(value.cls, *_FIXED) or _static.home(value.cls) == "torch._ops"
         if type(value) in (list, tuple, dict):

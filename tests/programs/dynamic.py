@@ -86,6 +86,18 @@ def mlp():
     return filled(torch.nn.Sequential(torch.nn.Linear(5, 6), torch.nn.ReLU()))
 
 
+def shape_as_argument(x, shape, y):
+    rows, columns = shape
+    return torch.sub(y, x).view(columns, rows) * shape[1:].numel()
+
+
+def shape_across_break(x, y, z):
+    doubled = x * 2
+    shape = doubled.shape
+    print(end="")
+    return torch.sub(z, y).view(shape) * doubled
+
+
 class Tables(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -137,6 +149,12 @@ CASES = {
     ),
     "tensors_of_a_module": lambda: Case(
         Tables(), [T(3, 5), T(7)], dynamic=True, then=[[T(6, 5), T(8)]]
+    ),
+    "shape_as_argument": lambda: Case(
+        shape_as_argument, [T(3, 5), torch.Size([3, 5]), T(3, 5)], dynamic=True
+    ),
+    "shape_across_break": lambda: Case(
+        shape_across_break, [T(3, 5), T(3, 5), T(3, 5)], dynamic=True
     ),
     "strided": lambda: Case(strided, [T(6, 11)[2:5, :5], T(5, 3).T], dynamic=True),
 }
