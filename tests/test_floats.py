@@ -108,3 +108,12 @@ def test_without_guards_on_modules_the_closure_checks(spy):
     model.s = 2.5
     with pytest.warns(CompatWarning, match="other weights or floats"):
         torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+def test_an_integer_that_passes_through_zero_and_one(name):
+    def fn(x, n):
+        return checkpoint(lambda a: a * n, x, use_reentrant=False) + n
+
+    for n in (0, 1, 2, 3, 1, 0):
+        check(fn, wrap(name), torch.ones(3), n, dynamic=True, fullgraph=True)

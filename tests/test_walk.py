@@ -249,13 +249,15 @@ def test_native_order_is_left_alone(spy):
     assert spy.names == bare.names != REORDERED
 
 
-def test_a_tensor_that_is_only_measured_is_reported(spy):
-    def fn(x, y):
-        return x * y.shape[0]
-
+@pytest.mark.parametrize(
+    ("fn", "y"),
+    [(lambda x, y: x * y.shape[0], torch.ones(5)), (lambda x, y: x * 2 if y > 3 else x, 5)],
+    ids=["tensor", "integer"],
+)
+def test_an_input_that_is_only_measured_is_reported(spy, fn, y):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CompatWarning)
-        check(fn, wrap(spy), torch.randn(3), torch.randn(5), dynamic=True)
+        check(fn, wrap(spy), torch.randn(3), y, dynamic=True)
     reported = any("y was an input on torch 2.3" in str(warning.message) for warning in caught)
     assert reported != ("L_y_" in spy.names)
 

@@ -21,6 +21,7 @@ from .values import (
     Cell,
     Ended,
     Function,
+    Lazy,
     Lost,
     Object,
     Raised,
@@ -168,7 +169,11 @@ class Machine:
         protocols.store_item(self.walk, target, key, value)
 
     def do_operator(self, function: Any, count: int) -> None:
-        values = rules.operands(self.walk, *self.take(count))
+        given = self.take(count)
+        self.walk.measured.update(
+            str(value.path) for value in given if type(value) is Lazy and type(value.live) is int
+        )
+        values = rules.operands(self.walk, *given)
         self.stack.append(protocols.operate(self.walk, function, *values))
 
     def do_negate(self) -> None:

@@ -8,10 +8,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from .._paths import Path
 from .values import Function, Tensor
 
 if TYPE_CHECKING:
     from .state import Walk
+
+
+def is_fixed_integer(value: int, path: Path, owned: bool) -> bool:
+    """2.3 made no symbol of 0 or 1, nor of a global, a default or a module's attribute."""
+    steps = path.chain()
+    is_default = any(step.key in ("__defaults__", "__kwdefaults__") for step in steps)
+    return value in (0, 1) or steps[0].step == "global" or is_default or owned
 
 
 def load_global_or_attribute(walk: Walk, value: Any) -> Any:

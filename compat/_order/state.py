@@ -74,8 +74,8 @@ class Walk:
         self.calls: list[LayerCall] = []
         # The ids of modules that the code assigns to, and of the tensors that it replaces.
         self.changed: set[int] = set()
-        # The ids of input tensors whose size the code reads.
-        self.measured: set[int] = set()
+        # The keys of tensors whose size the code reads, and of integers that it computes with.
+        self.measured: set[Hashable] = set()
         # The way taken at each branch that the walk cannot decide.
         self.choices = dict(choices)
         # Those of them that came while the order was still open.
@@ -182,7 +182,11 @@ class Walk:
             node = self.task.inputs.get(id(live))
             return Tensor(node, live if node is None else example_of(node), lazy)
         if cls is slice:
-            return slice(*(self.adopt(part) for part in (live.start, live.stop, live.step)))
+            parts = [
+                self.load(getattr(live, n), lazy.path and Path(lazy.path, "attr", n), lazy.owned)
+                for n in ("start", "stop", "step")
+            ]
+            return slice(*map(self.touch, parts))
         if cls in (set, frozenset):
             return cls(map(self.adopt, live))
         if cls in _ITERATORS:  # `__reduce__` shows what is left without consuming it.

@@ -21,6 +21,7 @@ from .._dynamo.sources import root_of
 from .._graph import floats
 from .._graph.layout import Layout, Use, Weight
 from .._options import Options
+from .._order.rules import is_fixed_integer
 from .._order.state import LayerCall, Walk
 from .folding import Unfoldable
 from .survey import Survey
@@ -128,13 +129,10 @@ class Binder:
         self.layout.constants = floats.evaluate(self.survey.graph, self.layout.floats, others)
 
     def _is_fixed_integer(self, slot: Slot) -> bool:
-        """Only a local integer could be dynamic on 2.3: no global, default or module attribute."""
-        if slot.place.path is None or self.options.floats != "constants":
+        value, path = hint(slot.value), slot.place.path
+        if value is None or path is None or self.options.floats != "constants":
             return False
-        steps = slot.place.path.chain()
-        is_default = any(step.key in ("__defaults__", "__kwdefaults__") for step in steps)
-        is_fixed = steps[0].step == "global" or is_default or self.survey.is_owned(slot)
-        return is_fixed and slot.value.node.hint is not None
+        return is_fixed_integer(value, path, self.survey.is_owned(slot))
 
     def _changing(self, walk: Walk, weights: list[Slot]) -> set[Slot]:
         """The weights that would cost a compilation at every call. They stay inputs."""

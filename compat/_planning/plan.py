@@ -156,12 +156,14 @@ class Planner:
         return renamed
 
     def _check_complete(self) -> None:
-        """2.3 passed a dynamic tensor whose size was read. Newer torch passes the size alone."""
+        """2.3 passed a dynamic tensor whose size was read, and an integer that was only tested."""
         survey, walk = self.survey, self.survey.walk
         for key in walk.measured - walk.task.inputs.keys() if walk else ():
-            if any(not d.expression.is_Integer for d in survey.dimensions.get(key, ())):
+            is_dynamic = any(not d.expression.is_Integer for d in survey.dimensions.get(key, ()))
+            if is_dynamic and not survey.was_static(key):
+                passed = "does not pass it" if type(key) is str else "passes only its size"
                 text = (
-                    f"{survey.path(key, None)} was an input on torch 2.3, and this torch passes "
-                    "only its size. Compile with dynamic=False, or pass order='native'"
+                    f"{survey.path(key, None)} was an input on torch 2.3, and this torch "
+                    f"{passed}. Compile with dynamic=False, or pass order='native'"
                 )
                 self.problems.append(Problem(text))

@@ -14,6 +14,7 @@ from .._dynamo.frame import current_frame
 from .._dynamo.regions import Layers
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Locator, size_path
+from .._order.rules import is_fixed_integer
 from .._order.signature import Declaration
 from .._order.sizes import Size, place_sizes
 from .._order.state import Task, Walk
@@ -72,6 +73,13 @@ class Survey:
         first = self.walk and self.walk.touched.get(slot.key)
         return first.owned if first else slot.place.owned
 
+    def was_static(self, key: Hashable) -> bool:
+        """2.3 gave this tensor or integer no symbol, whatever this release does."""
+        first = self.walk and self.walk.touched.get(key)
+        if first and first.path and type(first.live) is int:
+            return is_fixed_integer(first.live, first.path, first.owned)
+        return bool(first and first.owned)
+
     def first_use(self, slots: list[Slot]) -> list[Slot]:
         waiting = {slot.node: slot for slot in slots}
         operands = (operand for node in self.graph.nodes for operand in node.all_input_nodes)
@@ -98,9 +106,7 @@ class Survey:
     def sizes(self) -> dict[Slot, Size]:
         if RELEASE.is_reference or not self.dimensions:
             return {}
-        # What belonged to a module had no symbols on 2.3, and used up no numbers.
-        touched = self.walk.touched if self.walk else {}
-        keys = [key for key in self.sequence if key not in touched or not touched[key].owned]
+        keys = [key for key in self.sequence if not self.was_static(key)]
         return place_sizes(keys, self.slots, self.dimensions)[1]
 
     @functools.cached_property

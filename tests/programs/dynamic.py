@@ -98,6 +98,15 @@ def shape_across_break(x, y, z):
     return torch.sub(z, y).view(shape) * doubled
 
 
+def sliced(x, rows, y):
+    return torch.sub(y[rows], x[rows])
+
+
+def rolled(axis, steps, x):
+    first = axis
+    return x.roll(steps, first) * axis
+
+
 class Tables(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -155,6 +164,10 @@ CASES = {
     ),
     "shape_across_break": lambda: Case(
         shape_across_break, [T(3, 5), T(3, 5), T(3, 5)], dynamic=True
+    ),
+    "slice_as_argument": lambda: Case(sliced, [T(7, 9), slice(2, 5), T(7, 9)], dynamic=True),
+    "zero_and_one": lambda: Case(
+        rolled, [1, 3, T(7, 9)], dynamic=True, then=[[0, 3, T(7, 9)], [1, 4, T(7, 9)]]
     ),
     "strided": lambda: Case(strided, [T(6, 11)[2:5, :5], T(5, 3).T], dynamic=True),
 }
