@@ -62,7 +62,7 @@ def test_floats_inside_subgraphs(name):
         check(fn, wrap(name), torch.ones(3), s, dynamic=True, fullgraph=True)
 
 
-@pytest.mark.skipif(TORCH >= (2, 15), reason="Dynamo cannot trace this for any backend")
+@pytest.mark.skipif(TORCH == (2, 6) or TORCH >= (2, 15), reason="it raises for any backend")
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
 def test_floats_inside_branches(name):
     def fn(x, s, t):
