@@ -32,6 +32,7 @@ def test_fsdp2(tmp_path):
     assert first == second
 
 
+@since(4)  # 2.3 itself overlooks the replaced layer.
 def test_deleting_models_does_not_corrupt_memory():
     # With this setting, glibc overwrites freed memory, so that a later use crashes.
     assert python(SCRIPTS / "many_instances.py", MALLOC_PERTURB_="165").strip() == "survived"
