@@ -5,6 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import _static
@@ -117,8 +118,8 @@ def _bind(walk: Walk, found: Any, target: Object, name: str, on_class: bool = Fa
 
 
 def _of_builtin(walk: Walk, target: Any, name: str) -> Any:
-    if type(target) is tuple and name == "numel":
-        return Bound(Model(library.method), (name, target))
+    if type(target) is tuple and name == "numel":  # A slice of a shape that was an input.
+        return Bound(walk.adopt(torch.Size.numel), (target,))
     if not hasattr(target, name):
         raise Raised(AttributeError)
     if name == "__class__":

@@ -37,11 +37,10 @@ from .values import (
 
 def model_of(live: Any) -> Callable[..., Any] | None:
     # The class methods of built-ins are new objects at each lookup.
-    if type(live) is types.BuiltinMethodType and _static.is_a(live.__self__, type):
-        if live.__self__ is itertools.chain:
-            return _flatten
-        if live.__self__ is dict and live.__name__ == "fromkeys":
-            return _from_keys
+    if type(live) is types.BuiltinMethodType and (
+        model := _CLASS_METHODS.get((id(live.__self__), live.__name__))
+    ):
+        return model
     return _table().get(id(live))
 
 
@@ -60,8 +59,6 @@ def method(walk: Walk, name: str, receiver: Any, /, *args: Any, **kwargs: Any) -
         if receiver.content is MISSING:
             return None if name == "__init__" else calls.opaque(walk, list(args), kwargs)
         receiver = receiver.content
-    if type(receiver) is tuple and name == "numel":  # A shape that was an input, or a slice of one.
-        return natively(math.prod, walk.settle(receiver))
     if not hasattr(receiver, name) or "key" in kwargs:
         raise Lost(f"the method {name} is not supported")
     if type(receiver) in CONSTANTS or name in ("index", "count", "remove", "add"):
@@ -153,6 +150,16 @@ def _deque(walk: Walk, /, *args: Any, **kwargs: Any) -> Any:
 def _flatten(walk: Walk, iterables: Any) -> Any:
     parts = protocols.unpack(walk, iterables)
     return iter([item for part in parts for item in protocols.unpack(walk, part)])
+
+
+_CLASS_METHODS: dict[tuple[int, str], Callable[..., Any]] = {
+    (id(dict), "fromkeys"): _from_keys,
+    (id(itertools.chain), "from_iterable"): _flatten,
+}
+
+
+def _numel(walk: Walk, shape: Any) -> Any:
+    return natively(math.prod, walk.settle(shape))
 
 
 def _reversed(walk: Walk, value: Any) -> Any:
@@ -340,6 +347,7 @@ def _table() -> dict[int, Callable[..., Any]]:
         torch.jit.annotate: _question(_last),
         torch.utils.checkpoint.checkpoint: _checkpoint,
         torch.cond: _cond,
+        torch.Size.numel: _numel,
         _dynamo.graph_break: _graph_break,
     }
     # What Dynamo answers in place of these, in the releases that have them.

@@ -60,9 +60,10 @@ def operate(walk: Walk, function: Any, *values: Any) -> Any:
         return tensors.operate(walk, function.__name__, values)
     if name in ("eq", "ne") and type(first) in (list, tuple):
         other = content(values[1])
-        if other is None or (type(other) is type(first) and len(other) != len(first)):
-            if other is not None:
-                walk.is_constant(values)
+        if other is None:
+            return name == "ne"
+        if type(other) is type(first) and len(other) != len(first):
+            walk.is_constant(values)  # 2.3 looked that far before it compared the lengths.
             return name == "ne"
     prepare = walk.settle if name in (*_COMPARISONS, "mod") else content
     return natively(function, *map(prepare, values))

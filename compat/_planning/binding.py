@@ -95,8 +95,10 @@ class Binder:
         """2.3's attributes had fixed sizes. A tensor in a module's tuple may now have symbols."""
         symbolic = [s for s in tensors if s in self.held and self.survey.dimensions.get(s.key)]
         # Dynamo raises if a size that the user has marked turns out to be fixed.
-        if symbolic and not any(is_marked_dynamic(slot.value) for slot in tensors):
-            for size in (size for slot in symbolic for size in example_of(slot.node).shape):
+        if not symbolic or any(is_marked_dynamic(slot.value) for slot in tensors):
+            return
+        for slot in symbolic:
+            for size in example_of(slot.node).shape:
                 if type(hint(size)) is int:
                     guard_integer(size)
 
