@@ -1,21 +1,38 @@
 """Give a custom `torch.compile` backend what torch 2.3 gave it. See `compat.backend`.
 
-Importing this package does not import torch, because pytest loads its plugin in every run.
+Importing this package does not import torch.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._report import Report
+from ._recording.report import Report
 
-__all__ = ["Report", "explain"]
-__version__ = "1.0.0"
+__all__ = ["Report", "explain", "watch"]
+__version__ = "1.1.0"
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+@contextlib.contextmanager
+def watch() -> Iterator[Report]:
+    """Collect every graph that wrapped backends receive in the block, also if it raises.
+
+    Dynamo's caches are reset first, so that what has been compiled before is seen too.
+    """
+    from ._recording.watching import Seen, watching
+
+    def add(seen: Seen) -> None:
+        vars(report)["graphs"] += (seen.report,)
+
+    report = Report(())
+    with watching(add):
+        yield report
+
+
+def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Call `fn` once, and report what a wrapped backend receives for each of its graphs.
 
     A function or module that is already compiled keeps its backend and options. Any other gets
@@ -24,15 +41,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     import torch
 
     from ._dynamo.backends import is_compiled
-    from ._observe import watching
     from .backend import wrap
     from .errors import BackendError
 
     if not callable(fn):
         raise BackendError(f"Cannot explain {fn!r}. Pass a function or module, then its arguments.")
-    with watching() as seen:
+    with watch() as report:
         (fn if is_compiled(fn) else torch.compile(fn, backend=wrap("eager")))(*args, **kwargs)
-    return Report(tuple(report for _, report in seen))
+    return report
 
 
 def __getattr__(name: str) -> Any:

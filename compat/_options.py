@@ -11,16 +11,20 @@ from .errors import OptionError
 Order = Literal["2.3", "signature", "native"]
 Weights = Literal["modules", "attributes", "inputs"]
 Floats = Literal["constants", "inputs"]
+Sizes = Literal["inputs", "tensors"]
 
 
 @dataclass(frozen=True)
 class Options:
+    """Pickles name this class. One from 1.0.0 lacks `sizes`, and so gets the default."""
+
     order: Order = "2.3"
     weights: Weights = "modules"
     floats: Floats = "constants"
     pins: tuple[Received, ...] = ()
     strict: bool = False
     isolate: bool = False
+    sizes: Sizes = "inputs"
 
     def __post_init__(self) -> None:
         flag = (False, True)
@@ -28,6 +32,7 @@ class Options:
             "order": get_args(Order),
             "weights": get_args(Weights),
             "floats": get_args(Floats),
+            "sizes": get_args(Sizes),
         }
         for name, allowed in (choices | {"strict": flag, "isolate": flag}).items():
             value = getattr(self, name)

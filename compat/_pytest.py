@@ -1,19 +1,20 @@
-"""The pytest plugin. pytest loads it in every run, so torch is imported only by the fixture."""
+"""The pytest plugin, which the wheel also installs as the module `dynamo_compat_pytest`.
+
+pytest loads it in every project, and a project may have a `compat` of its own or an old pytest. So
+it imports `compat` only when the fixture is used, and needs nothing that pytest 6 lacks.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import re
-from collections.abc import Generator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from . import testing
-
-_BLOCK = pytest.StashKey[contextlib.AbstractContextManager[None]]()
+# File systems allow 255 bytes, and some that encrypt allow 143.
+MAX_NAME_BYTES = 120
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -24,30 +25,59 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "compat_accept(*names): differences that compat_recording lets pass"
+    )
+
+
 def file_name(test: str) -> str:
     """Two tests never share a file, also where the file system ignores case."""
-    safe = re.sub(r"[^\w.\[\]=,+-]", "_", test)[:100]
-    parameters = test.partition("[")[2]
-    if safe != test or parameters != parameters.lower():
-        safe += "-" + hashlib.sha256(test.encode()).hexdigest()[:8]
-    return f"{safe}.json"
+    safe = _safe(test).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
+    return _with_digest(safe, test) if safe != test or test != test.lower() else f"{safe}.json"
+
+
+def _earlier_file_name(test: str) -> str:
+    """The name under which 1.0.0 recorded."""
+    safe, parameters = _safe(test), test.partition("[")[2]
+    is_plain = safe == test and parameters == parameters.lower()
+    return f"{safe}.json" if is_plain else _with_digest(safe, test)
+
+
+def _safe(test: str) -> str:
+    return re.sub(r"[^\w.\[\]=,+-]", "_", test)[:100]
+
+
+def _with_digest(safe: str, test: str) -> str:
+    return f"{safe}-{hashlib.sha256(test.encode()).hexdigest()[:8]}.json"
+
+
+def _recording_path(folder: Path, test: str, is_recording: bool) -> Path:
+    """A file under the earlier name stays in use, until it is recorded beside a namesake."""
+    name, earlier = file_name(test), _earlier_file_name(test)
+    present = [path.name for path in folder.glob("*.json")]
+    is_clashing = sum(other.lower() == earlier.lower() for other in present) > 1
+    if name not in present and earlier in present and not (is_recording and is_clashing):
+        return folder / earlier
+    return folder / name
 
 
 @pytest.fixture
-def compat_recording(request: pytest.FixtureRequest) -> Path:
+def compat_recording(request: pytest.FixtureRequest) -> Iterator[Path]:
     """Verify what wrapped backends receive in this test. The value is the recording's path."""
-    test = request.node
+    try:
+        from compat.testing import record, verify
+    except ImportError as error:
+        pytest.fail(f"compat_recording cannot import dynamo-compat: {error}. Rename what hides it.")
+
+    test, is_recording = request.node, request.config.getoption("compat_record")
+    source = Path(getattr(test, "path", None) or test.fspath)
     owners = (node for node in test.listchain() if isinstance(node, (pytest.Class, pytest.Item)))
-    name = file_name(".".join(node.name for node in owners))
-    path: Path = test.path.parent / "compat_recordings" / test.path.stem / name
-    block = testing.record if request.config.getoption("compat_record") else testing.verify
-    test.stash[_BLOCK] = block(path)
-    return path
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
-    """Around the test itself, so that a difference fails it, and a failure records nothing."""
-    __tracebackhide__ = True
-    with item.stash.get(_BLOCK, contextlib.nullcontext()):
-        return (yield)
+    name = ".".join(node.name for node in owners)
+    path = _recording_path(source.parent / "compat_recordings" / source.stem, name, is_recording)
+    accepted = [one for mark in test.iter_markers("compat_accept") for one in mark.args]
+    block = record(path) if is_recording else verify(path, accept=accepted)
+    # Around the test itself, so that a difference fails it, and a failure records nothing.
+    test.runtest = block(test.runtest)
+    yield path
+    del test.runtest

@@ -1,12 +1,19 @@
-"""Plain data about what a backend receives. Importing this does not import torch."""
+"""Plain data about what a backend receives. Importing this does not import torch.
+
+Pickled wrappers name these classes, so they stay here, and a new field needs a default.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 Kind = Literal["argument", "global", "weight", "size", "scalar", "other"]
+# How the order of a graph's inputs was found.
+Basis = Literal["derived", "pinned", "fallback", "signature", "native"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Received:
-    """What a backend got for one graph."""
+    """What a backend got for one graph. A field is None if it comes from an older recording."""
 
     function: str
     # Each placeholder's name and what it is, in the backend's order.
@@ -30,13 +37,37 @@ class Received:
     # These two only tell apart functions of one name: the module, and the inputs by first use.
     module: str
     first_use: tuple[str, ...]
+    # The module's parameters and then its buffers, in the order in which it lists them.
+    weights: tuple[str, ...] | None = None
+    # Each operator's name and how often it is used, by name.
+    operators: tuple[tuple[str, int], ...] | None = None
+    # A digest of their names, in the graph's order.
+    operator_order: str | None = None
+    # What computes with sizes, beyond reading them and Python's own operators.
+    size_operators: tuple[str, ...] | None = None
+    # What makes each output.
+    outputs: tuple[str, ...] | None = None
+    # The name and a digest of each of the user's functions that made a node.
+    code: tuple[tuple[str, str], ...] | None = None
 
     @property
     def identity(self) -> tuple[str, frozenset[str]]:
         """The same for every order, release and specialisation of a graph."""
-        return self.function, tensor_paths(item for _, item in self.inputs)
+        paths = tensor_paths(item for _, item in self.inputs)
+        return self.function, frozenset(map(comparable, paths))
+
+    def without(self, *fields: str) -> Received:
+        return dataclasses.replace(self, **dict.fromkeys(fields))  # type: ignore[arg-type]
 
 
 def tensor_paths(inputs: Iterable[Input]) -> frozenset[str]:
     """The paths of the inputs that are there whatever the options and sizes."""
     return frozenset(item.path for item in inputs if item.kind not in ("size", "scalar", "weight"))
+
+
+def comparable(path: str) -> str:
+    """One spelling for the paths that format 1 had two of.
+
+    It wrote a field of a model's output as `.logits` or `['logits']`, and any tuple key as `'tuple'`.
+    """
+    return re.sub(r"\['(\w+)'\]", r".\1", re.sub(r"\[\(.*?\)\]", "['tuple']", path))

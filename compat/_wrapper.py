@@ -6,6 +6,7 @@ target, so Dynamo would reuse the bare backend's code, and a `__getattr__` crash
 
 from __future__ import annotations
 
+import copy
 import difflib
 import pkgutil
 import sys
@@ -16,14 +17,14 @@ from typing import Any
 
 import wrapt
 
-from . import _static
+from ._base import static
 from ._compile import Compiler
 from ._dynamo import backends
 from ._options import Options
 from .errors import BackendError, OptionError
 
 # A new wrapper for each `wrap(b)` would make Dynamo compile again, until it gives up.
-_wrappers: weakref.WeakValueDictionary[Any, Backend] = weakref.WeakValueDictionary()
+_wrappers: weakref.WeakValueDictionary[object, Backend] = weakref.WeakValueDictionary()
 _lock = threading.RLock()
 
 
@@ -44,13 +45,13 @@ class Backend:
             if hasattr(backend, name):
                 setattr(self, name, getattr(backend, name))
         for name in backends.INSTANCE_HOOKS:
-            if name in _static.instance_dict(backend):
+            if name in static.instance_dict(backend):
                 setattr(self, name, getattr(backend, name))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self._intercepted(*args, **kwargs)
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Backend:
+    def __get__(self, instance: object, owner: type | None = None) -> Backend:
         """A method that was decorated binds as it would have, and is then wrapped again."""
         if not hasattr(type(self.__wrapped__), "__get__"):
             return self
@@ -66,16 +67,25 @@ class Backend:
     def __hash__(self) -> int:
         return hash((self.__name__, self._options.order))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         if self._reference:
             return wrapper_for, (self._reference, self._options)
-        # A decorated function cannot be pickled by its name, which now stands for this object.
-        found: Any = sys.modules.get(self.__module__)
+        if self._is_importable():
+            return self.__qualname__
+        return wrapper_for, (self.__wrapped__, self._options)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Backend:
+        """A copy that is no longer equal would make Dynamo compile again."""
+        if self._reference or backends.is_stateless(self.__wrapped__) or self._is_importable():
+            return self
+        return wrapper_for(copy.deepcopy(self.__wrapped__, memo), self._options)
+
+    def _is_importable(self) -> bool:
+        """It is a decorated function, whose name now stands for this object."""
+        found: object = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             found = getattr(found, name, None)
-        return (
-            self.__qualname__ if found is self else (wrapper_for, (self.__wrapped__, self._options))
-        )
+        return found is self
 
     def __repr__(self) -> str:
         return f"wrap({self.__qualname__})"
@@ -105,7 +115,7 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
     return wrapper
 
 
-def resolve(name: str) -> Any:
+def resolve(name: str) -> object:
     known = backends.registered_names()
     if name in known:
         return backends.registered(name)

@@ -15,27 +15,29 @@ from typing import Any, overload
 
 from torch import fx
 
-from . import _recording
-from ._dynamo.describe import placeholders
-from ._graph.permute import INPUT
-from ._options import Floats, Options, Order, Weights
-from ._planning.survey import Survey
+from ._analysis.analyse import analyse
+from ._compile import UNCHANGED
+from ._dynamo.inputs import placeholders
+from ._options import Floats, Options, Order, Sizes, Weights
+from ._recording import file
 from ._records import Input
+from ._rewrite.rebuild import INPUT
 from ._wrapper import Backend, wrapper_for
 from .errors import BackendError, OptionError
 
 __all__ = ["Backend", "Input", "inputs", "wrap"]
 
-_DECORATOR: Any = object()
+_DECORATOR = object()
 
 
 @overload
 def wrap(
-    backend: Callable[..., Any] | str,
+    backend: Callable[..., object] | str,
     *,
     order: Order = ...,
     weights: Weights = ...,
     floats: Floats = ...,
+    sizes: Sizes = ...,
     pins: str | os.PathLike[str] | None = ...,
     strict: bool = ...,
     isolate: bool = ...,
@@ -48,18 +50,20 @@ def wrap(
     order: Order = ...,
     weights: Weights = ...,
     floats: Floats = ...,
+    sizes: Sizes = ...,
     pins: str | os.PathLike[str] | None = ...,
     strict: bool = ...,
     isolate: bool = ...,
-) -> Callable[[Callable[..., Any]], Backend]: ...
+) -> Callable[[Callable[..., object]], Backend]: ...
 
 
 def wrap(
-    backend: Any = _DECORATOR,
+    backend: object = _DECORATOR,
     *,
     order: Order = "2.3",
     weights: Weights = "modules",
     floats: Floats = "constants",
+    sizes: Sizes = "inputs",
     pins: str | os.PathLike[str] | None = None,
     strict: bool = False,
     isolate: bool = False,
@@ -72,13 +76,14 @@ def wrap(
         weights: "modules" (`call_module` and `get_attr` nodes), "attributes" (`get_attr` only)
             or "inputs" (as this torch gives them).
         floats: "constants", or "inputs" (as this torch gives them).
+        sizes: "inputs" (as on 2.3), or "tensors" (no input for a size that a tensor has).
         pins: the path of a recording, whose orders win over `order`.
         strict: raise CompatError instead of warning with CompatWarning.
         isolate: call the backend outside Dynamo's tracing context, for one that makes its own
             FakeTensorMode.
     """
-    recorded = () if pins is None else _recording.read(pins)
-    options = Options(order, weights, floats, recorded, strict, isolate)
+    recorded = () if pins is None else file.read(pins).graphs
+    options = Options(order, weights, floats, recorded, strict, isolate, sizes)
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)
     return wrapper_for(backend, options)
@@ -91,7 +96,11 @@ def inputs(gm: fx.GraphModule) -> list[Input]:
             f"inputs() got a {type(gm).__name__}. Pass the GraphModule that the backend receives."
         )
     noted = [node.meta.get(INPUT) for node in placeholders(gm.graph)]
-    return [item for item in noted if item] if all(noted) else list(Survey(gm).inputs.values())
+    if all(noted):
+        return [item for item in noted if item]
+    if len(UNCHANGED.get(gm, ())) == len(noted):
+        return list(UNCHANGED[gm])
+    return [one.record for one in analyse(gm).inputs]
 
 
 def __getattr__(name: str) -> Backend:

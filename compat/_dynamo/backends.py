@@ -9,8 +9,12 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._dynamo.backends.common
 
 from .frame import ahead_of_time_caller
+
+# What a backend returns.
+Code = Callable[..., Any]
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
@@ -23,7 +27,7 @@ def registered_names() -> list[str]:
     return sorted({*torch._dynamo.list_backends(exclude_tags=()), *installed})
 
 
-def registered(name: str) -> Any:
+def registered(name: str) -> object:
     if name == "inductor":
         return INDUCTOR
     try:
@@ -39,21 +43,36 @@ class _Inductor:
 
     __name__ = compiler_name = "inductor"
 
+    def __init__(self) -> None:
+        # One of torch's own wrappers for each different setting. Each resets only what it uses.
+        self._used: list[Any] = []
+
     def __call__(
-        self, gm: Any, example_inputs: Any, mode: Any = None, options: Any = None, **kwargs: Any
-    ) -> Any:
-        self._last = torch._TorchCompileInductorWrapper(mode, options, None)
-        return self._last(gm, example_inputs, **kwargs)
+        self, gm: object, example_inputs: object, mode: Any = None, options: Any = None, **rest: Any
+    ) -> object:
+        named = [rest.pop("name")] if "name" in rest else []
+        inductor = torch._TorchCompileInductorWrapper(mode, options, None, *named)
+        if inductor not in self._used:
+            self._used.append(inductor)
+        return inductor(gm, example_inputs, **rest)
 
     def reset(self) -> None:
-        if hasattr(self, "_last"):
-            self._last.reset()
+        for inductor in self._used:
+            inductor.reset()
+
+    def __reduce__(self) -> str:
+        return "INDUCTOR"
 
 
 INDUCTOR = _Inductor()
 
 
-def is_compiled(function: Any) -> bool:
+def is_stateless(backend: object) -> bool:
+    """It is the result of `aot_autograd`, which was a function on 2.3, and so its own copy."""
+    return type(backend) is getattr(torch._dynamo.backends.common, "AotAutograd", None)
+
+
+def is_compiled(function: object) -> bool:
     """It is the result of `torch.compile`, or a module whose `compile()` was called."""
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, name, None) is not None for name in marks)
@@ -68,17 +87,17 @@ def is_verifying() -> bool:
     return torch._dynamo.config.verify_correctness and is_compiling()
 
 
-def outside_tracing() -> contextlib.AbstractContextManager[Any]:
+def outside_tracing() -> contextlib.AbstractContextManager[object]:
     return torch._guards.tracing(None)
 
 
-def will_be_saved(compiled: Any) -> bool:
+def will_be_saved(compiled: object) -> bool:
     """`aot_compile` is the caller, and could save this result of the bare backend's."""
     can = hasattr(compiled, "serialize") or hasattr(compiled, "serialize_compile_artifacts")
     return can and ahead_of_time_caller() is not None
 
 
-def serializable(compiled: Callable[..., Any], order: list[int]) -> Callable[..., Any]:
+def serializable(compiled: Code, order: list[int]) -> Code:
     from .saving import Reordered
 
     return Reordered(compiled, order)

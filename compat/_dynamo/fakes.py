@@ -12,11 +12,11 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .describe import expression
+from .examples import expression
 
 
 @contextlib.contextmanager
-def faking(example: torch.Tensor, autocasts: Sequence[Any]) -> Iterator[None]:
+def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Iterator[None]:
     """The fake mode of the example, in which nothing that runs leaves a guard behind."""
     mode: Any = maybe_get_fake_mode(example)
     with contextlib.ExitStack() as stack:
@@ -32,28 +32,36 @@ def faking(example: torch.Tensor, autocasts: Sequence[Any]) -> Iterator[None]:
         yield
 
 
-def any_fake(values: Sequence[Any]) -> bool:
+def any_fake(values: Sequence[object]) -> bool:
     return any(isinstance(value, torch.Tensor) and is_fake(value) for value in values)
+
+
+def without_subclass_code() -> contextlib.AbstractContextManager[object]:
+    """Reading a tensor's attributes does not reach a subclass's `__torch_function__`."""
+    manager: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunctionSubclass()
+    return manager
 
 
 class NoFastPath(torch.overrides.TorchFunctionMode):
     """Attention layers leave their fused path under any mode, as they may under Dynamo."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         return func(*args, **(kwargs or {}))
 
 
-class Trace(TorchDispatchMode):
+class OperatorLog(TorchDispatchMode):
     """The operators that run, with each tensor replaced by the order of its first appearance."""
 
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
         super().__init__()
-        self.operators: list[Any] = []
+        self.operators: list[object] = []
         self._numbers: dict[int, tuple[str, torch.Tensor]] = {}
         self._count = itertools.count()
         self.number(given)
 
-    def number(self, value: Any) -> Any:
+    def number(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             if id(value) not in self._numbers:
                 self._numbers[id(value)] = f"%{next(self._count)}", value
@@ -62,7 +70,9 @@ class Trace(TorchDispatchMode):
             return [self.number(item) for item in value]
         return expression(value)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if func is torch.ops.aten.clone.default and kwargs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,12 +10,13 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import fx
+from torch._dynamo.utils import orig_code_map
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Frame:
     code: CodeType
-    locals: dict[str, Any]
+    locals: dict[str, object]
     globals: dict[str, Any]
     # All that Dynamo traced. A backend behind a graph splitter sees only a part of it.
     graph: fx.Graph
@@ -34,23 +34,22 @@ class Frame:
         return resumed.code if resumed else self.code
 
     @property
-    def forwards_to(self) -> Any:
+    def forwards_to(self) -> object:
         """The callable that was compiled, if this frame is only Dynamo's wrapper around it."""
         is_wrapper = self.globals.get("__name__") == "torch._dynamo.external_utils"
         return self.locals.get("fn") if is_wrapper else None
 
-    def outer_arguments(self) -> tuple[Any, ...] | None:
+    def outer_arguments(self) -> tuple[object, ...] | None:
         """The positional arguments, if 2.3 would have traced this call from a wrapper.
 
         It did so for a compiled function without a source file, unless the graph broke in it.
         """
-        if self.break_line is None and inspect.getsourcefile(self.code) is None:
-            for function, args in _compiled_calls():
-                if type(function) is FunctionType and function.__code__ is self.code:
-                    return args
+        for function, args in _compiled_calls() if self.break_line is None else ():
+            if type(function) is FunctionType and function.__code__ is self.code:
+                return None if has_source_file(function) else args
         return None
 
-    def compiled_callables(self) -> list[Any]:
+    def compiled_callables(self) -> list[object]:
         """What was given to `torch.compile`, for each compiled call that is under way."""
         return [function for function, _ in _compiled_calls()]
 
@@ -60,7 +59,7 @@ class Frame:
         effects = self.output.side_effects
         return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
 
-    def assigns_to(self, value: Any) -> bool:
+    def assigns_to(self, value: object) -> bool:
         """The traced code changes this object's attributes or items."""
         effects = self.output.side_effects
         return id(value) in effects.id_to_variable and effects.is_modified(effects[value])
@@ -94,11 +93,38 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
 
 
+def has_source_file(function: FunctionType) -> bool:
+    """As `_TorchDynamoContext.__call__` asked it in 2.3.1. True also under `python -c`."""
+    return inspect.getsourcefile(function) is not None
+
+
+def running_frame(code: CodeType | None) -> FrameType | None:
+    """The innermost caller that runs Dynamo's replacement for this code."""
+    return next((f for f in _callers() if code and orig_code_map.get(f.f_code) is code), None)
+
+
+def is_only_backend(gm: fx.GraphModule) -> bool:
+    """Dynamo has called the wrapper itself, so no other backend will be given this graph."""
+    frame = current_frame(gm)
+    if frame is None or frame.output is None or frame.graph is not gm.graph:
+        return False
+    backend = frame.output.compiler_fn
+    for name in ("_torchdynamo_orig_backend", "compiler_fn"):
+        backend = getattr(backend, name, backend)
+    return hasattr(backend, "_intercepted")
+
+
+def filters_guards() -> bool:
+    """The compilation that is under way has a `guard_filter_fn`."""
+    ours = (f for f in _callers() if f.f_globals.get("__name__") == "torch._dynamo.convert_frame")
+    return any(getattr(f.f_locals.get("hooks"), "guard_filter_fn", None) for f in ours)
+
+
 def ahead_of_time_caller() -> FrameType | None:
     return next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
 
 
-def _compiled_calls() -> Iterator[tuple[Any, tuple[Any, ...]]]:
+def _compiled_calls() -> Iterator[tuple[object, tuple[object, ...]]]:
     for caller in _callers():
         if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             yield caller.f_locals.get("fn"), caller.f_locals.get("args", ())
@@ -106,39 +132,3 @@ def _compiled_calls() -> Iterator[tuple[Any, tuple[Any, ...]]]:
 
 def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-def guard_identity(source: Any) -> None:
-    """Make Dynamo compile again when another object stands at `source`."""
-    _guard(source, "ID_MATCH")
-
-
-def guard_module(source: Any) -> None:
-    """The same for a module."""
-    from torch._dynamo import config
-    from torch._dynamo.source import AttrSource
-
-    guard_identity(source)
-    if sys.version_info >= (3, 12) and getattr(config, "use_recursive_dict_tags_for_guards", False):
-        # torch 2.9 to 2.11 skip a module's guards by watching its dictionaries. When the module
-        # dies and takes the guards with it, the watcher writes to freed memory. They watch no
-        # module that has a guard outside its `__dict__`.
-        guard_identity(AttrSource(source, "__class__"))
-
-
-def guard_value(source: Any) -> None:
-    """Make Dynamo compile again when another number stands at `source`."""
-    _guard(source, "CONSTANT_MATCH")
-
-
-def guard_integer(symbol: Any) -> None:
-    """Fix a symbolic integer at its present value."""
-    from torch.fx.experimental.symbolic_shapes import guard_int
-
-    guard_int(symbol)
-
-
-def _guard(source: Any, kind: str) -> None:
-    from torch._dynamo.guards import GuardBuilder, install_guard
-
-    install_guard(source.make_guard(getattr(GuardBuilder, kind)))

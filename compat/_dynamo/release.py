@@ -11,15 +11,21 @@ import torch
 class Release(NamedTuple):
     # Dynamo itself follows 2.3's convention.
     is_reference: bool = False
+    # Dynamo's graph holds a module's weights itself, under 2.3's names.
+    keeps_weights: bool = False
     # `nn_module_stack` tells two calls of one inlined layer apart.
     numbers_calls: bool = True
+    # A float that Dynamo was asked to specialise is no longer wrapped and guarded in Python.
+    specialises_floats: bool = False
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
 _RELEASES = {
-    (0, 0): Release(is_reference=True, numbers_calls=False),
-    (2, 4): Release(numbers_calls=False),
+    (0, 0): Release(is_reference=True, keeps_weights=True, numbers_calls=False),
+    (2, 4): Release(keeps_weights=True, numbers_calls=False),
+    (2, 5): Release(numbers_calls=False),
     (2, 6): Release(),
+    (2, 10): Release(specialises_floats=True),
 }
 
 
@@ -31,3 +37,5 @@ def release_of(version: str) -> Release:
 
 
 RELEASE = release_of(str(torch.__version__))
+# Without the marks of a build, such as `+cpu` or `.post100`.
+VERSION = re.split(r"\+|\.post", str(torch.__version__))[0]

@@ -16,7 +16,7 @@ class Reordered(aot_compile_types.SerializableCallable):
             compiled = aot_compile_types.BundledAOTAutogradSerializableCallable(compiled)
         self.compiled, self.order = compiled, order
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.compiled(*[args[position] for position in self.order])
 
     @classmethod

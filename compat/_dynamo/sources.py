@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
+from torch._dynamo.source import AttrSource, ParamBufferSource
 
-from .. import _static
-from .._paths import Path, item_path
-from .._static import MISSING, is_a
-from .frame import Frame
+from .._base import static
+from .._base.paths import AccessPath, item_path, local_path
+from .._base.static import MISSING, is_a
+
+# Dynamo's own account of where a value comes from. Other packages only hand it back.
+Source: TypeAlias = Any
 
 # Sources that tell Dynamo how to guard or convert a value, and lead nowhere new.
 _TRANSPARENT = (
@@ -28,49 +32,59 @@ _ATTRIBUTES = {
     "TypeDictSource": "__dict__",
     "TypeMROSource": "__mro__",
     "ClosureSource": "__closure__",
+    "GradSource": "grad",
 }
 
 
-class Place(NamedTuple):
-    path: Path | None = None
+class Location(NamedTuple):
+    path: AccessPath | None = None
     value: Any = MISSING
-    # The way leads through a module, and the first of them, if the frame is at hand.
+    # The way leads through a module.
     owned: bool = False
+    # The first and the last module on the way, if the frame is at hand.
     owner: nn.Module | None = None
+    holder: nn.Module | None = None
 
 
 class Locator:
-    """Follows sources through a frame's values. Without a frame it gives paths alone."""
+    """Follows sources through a frame's variables. Without any it gives paths alone."""
 
-    def __init__(self, frame: Frame | None) -> None:
-        self._locals = frame.locals if frame else {}
-        self._globals = frame.globals if frame else {}
-        self._known: dict[int, tuple[Any, Place]] = {}
+    def __init__(self, variables: Mapping[str, object], globals_: Mapping[str, object]) -> None:
+        self._locals, self._globals = variables, globals_
+        self._known: dict[int, tuple[Source, Location]] = {}
 
-    def __call__(self, source: Any) -> Place:
+    def __call__(self, source: Source) -> Location:
         if id(source) not in self._known:
             self._known[id(source)] = source, self._follow(source)
         return self._known[id(source)][1]
 
-    def dimension(self, source: Any) -> tuple[Path | None, str, int | None]:
+    def dimension(self, source: Source) -> tuple[AccessPath | None, str, int | None]:
         """For the source of a size: the tensor's path, what is read of it, and on which axis."""
         return self(source.base).path, source.prop.name, source.idx
 
-    def _follow(self, source: Any) -> Place:
+    def containers(self, source: Source) -> list[object]:
+        """The objects on the way to a value, nearest first."""
+        found = []
+        while (source := getattr(source, "base", None)) is not None:
+            found.append(self(source).value)
+        return found
+
+    def _follow(self, source: Source) -> Location:
         kind = type(source).__name__
         if kind == "LocalSource":
             name = source.local_name
-            return Place(Path(None, "local", name), self._locals.get(name, MISSING))
+            return Location(local_path(name), self._locals.get(name, MISSING))
         if kind == "GlobalSource":
             name = source.global_name
-            return Place(Path(None, "global", name), self._globals.get(name, MISSING))
+            return Location(AccessPath(None, "global", name), self._globals.get(name, MISSING))
         if getattr(source, "base", None) is None:
-            return Place()
+            return Location()
         base = self(source.base)
         if base.path is None or kind.endswith(_TRANSPARENT):
             return base
-        if base.owner is None and is_a(base.value, nn.Module):
-            base = base._replace(owned=True, owner=base.value)
+        if is_a(base.value, nn.Module):
+            owner = base.value if base.owner is None else base.owner
+            base = Location(base.path, base.value, True, owner, base.value)
         elif not base.owned and type(source.base).__name__.endswith("NNModuleSource"):
             base = base._replace(owned=True)
         if kind == "DefaultsSource":
@@ -80,69 +94,68 @@ class Locator:
         if hasattr(source, "member") or kind in _ATTRIBUTES:
             return _attribute(base, _ATTRIBUTES.get(kind) or source.member)
         if not hasattr(source, "index"):
-            return Place()
+            return Location()
         key = source.index
         if type(key).__name__ == "ConstDictKeySource":
-            keys = _static.entries(base.value)
+            keys = static.entries(base.value)
             key = keys[key.index][0] if keys else key.index
-        if base.path and base.path.base and base.path.key in (*_static.MODULE_STORES, "__dict__"):
+        if base.path and base.path.base and base.path.key in (*static.MODULE_STORES, "__dict__"):
             holder = source.base
             while type(holder).__name__.endswith(_TRANSPARENT):
                 holder = holder.base
-            path = member_path(base.path.base, self(holder.base).value, key)
+            path = _member_path(base.path.base, self(holder.base).value, key)
             return _item(base, key)._replace(path=path)
         return _item(base, key)
 
 
-def size_path(tensor: Path | None, what: str, index: int | None) -> Path:
+def size_path(tensor: AccessPath | None, what: str, index: int | None) -> AccessPath:
     """The path of a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET"."""
     spelled = {"SIZE": f"shape[{index}]", "STRIDE": f"stride({index})"}
-    return Path(None, "local", f"{tensor}.{spelled.get(what, 'storage_offset()')}")
+    return local_path(f"{tensor}.{spelled.get(what, 'storage_offset()')}")
 
 
-def member_path(base: Path, module: Any, name: str) -> Path:
+def _member_path(base: AccessPath, module: object, name: str) -> AccessPath:
     """The path of a module's weight or submodule, as its kind of container is used."""
     if is_a(module, nn.ModuleList, nn.ParameterList) and name.isdigit():
-        return Path(base, "entry", int(name))
+        return AccessPath(base, "entry", int(name))
     if is_a(module, nn.ModuleDict, nn.ParameterDict):
-        return Path(base, "entry", name)
-    return Path(base, "child" if is_a(module, nn.Sequential) else "attr", name)
+        return AccessPath(base, "entry", name)
+    return AccessPath(base, "child" if is_a(module, nn.Sequential) else "attr", name)
 
 
-def _attribute(base: Place, name: str) -> Place:
+def _attribute(base: Location, name: str) -> Location:
     assert base.path is not None
-    if name in (fields := _static.field_names(type(base.value))):
+    if name in (fields := static.field_names(type(base.value))):
         return _item(base, fields.index(name))
-    value = _static.stored(base.value, name)
+    value = static.stored(base.value, name)
     if value is MISSING and base.value is not MISSING:
         cls = base.value if is_a(base.value, type) else type(base.value)
-        value = _static.class_attribute(cls, name)
-    return base._replace(path=Path(base.path, "attr", name), value=value)
+        value = static.class_attribute(cls, name)
+    return Location(AccessPath(base.path, "attr", name), value, *base[2:])
 
 
-def _item(base: Place, key: Any) -> Place:
+def _item(base: Location, key: object) -> Location:
     assert base.path is not None
     container, value = base.value, MISSING
     if is_a(container, dict):
         value = dict.get(container, key, MISSING)
     elif is_a(container, list, tuple) and type(key) is int:
-        value = (list if is_a(container, list) else tuple).__getitem__(container, key)
+        kind = list if is_a(container, list) else tuple
+        if key < kind.__len__(container):
+            value = kind.__getitem__(container, key)
     elif is_a(container, nn.Module):  # Up to 2.4, containers are indexed as the user does.
-        path = Path(base.path, "entry", key)
-        return base._replace(path=path, value=_static.stored(container, str(key)))
-    return base._replace(path=item_path(base.path, container, key), value=value)
+        path = AccessPath(base.path, "entry", key)
+        return base._replace(path=path, value=static.stored(container, str(key)))
+    return Location(item_path(base.path, container, key), value, *base[2:])
 
 
-def root_of(source: Any) -> Any:
-    while getattr(source, "base", None) is not None:
-        source = source.base
-    return source
+def attribute_source(source: Source, name: str) -> Source:
+    return AttrSource(source, name)
 
 
-def member_source(module_source: Any, dotted_name: str) -> Any:
-    """A source for a weight of the module, as `_param_name_to_source` wants it."""
-    from torch._dynamo.source import AttrSource
-
-    for name in dotted_name.split("."):
-        module_source = AttrSource(module_source, name)
-    return module_source
+def weight_source(layer_source: Source, dotted_name: str) -> Source:
+    """A source for a layer's weight. AOTAutograd wants it unlike that of any direct use."""
+    *children, name = dotted_name.split(".")
+    for child in children:
+        layer_source = AttrSource(layer_source, child)
+    return ParamBufferSource(layer_source, name)

@@ -107,7 +107,9 @@ CASES = {
     "tiny_autoencoder": twice(tiny_autoencoder, IMAGE),
     "vq_model": twice(lambda: diffusers.VQModel(block_out_channels=(8,), norm_num_groups=2), IMAGE),
     "adapter": twice(lambda: diffusers.T2IAdapter(3, [8, 8], 1, 2), IMAGE),
-    "seg_resnet": twice(lambda: nets.SegResNet(2, 8, 3, 2, blocks_down=(1, 1), blocks_up=(1,)), IMAGE),
+    "seg_resnet": twice(
+        lambda: nets.SegResNet(2, 8, 3, 2, blocks_down=(1, 1), blocks_up=(1,)), IMAGE
+    ),
     "attention_unet": twice(lambda: nets.AttentionUnet(2, 3, 2, (4, 8), (2,)), IMAGE),
     "autoencoder": twice(lambda: nets.AutoEncoder(2, 3, 3, (4, 8), (2, 2)), IMAGE),
     "regressor": twice(lambda: nets.Regressor(IMAGE, (2,), (4, 8), (2,)), IMAGE),

@@ -1,0 +1,156 @@
+"""The function's declaration: the names that it gives its inputs, and the order that it implies."""
+
+from __future__ import annotations
+
+import inspect
+import types
+
+from torch import nn
+
+from .._base import static
+from .._base.paths import AccessPath, local_path
+from .._dynamo.frame import Frame, has_source_file
+
+
+class Declaration:
+    def __init__(self, frame: Frame | None) -> None:
+        self._frame = frame
+        self._members: dict[AccessPath, dict[object, tuple[int, object]]] = {}
+        # The compiled callable, where the frame is Dynamo's wrapper around it.
+        self.target = frame.forwards_to if frame else None
+        self._outer = frame.outer_arguments() if frame else None
+        self.code = frame.written_code if frame else None
+        # The declared function, where the frame only passes `*args` and `**kwargs` on to it.
+        self.function = _forwarded_to(frame) if frame else None
+        if self.code and self.function:
+            self._passed = inspect.getargs(self.code)
+            is_bound = self.target is not None and type(self.target) is not types.FunctionType
+            self._skipped = self.code.co_argcount + is_bound
+            self.code = self.function.__code__
+        self._ranks = {name: rank for rank, name in enumerate(_variables(self.code))}
+        variables = frame.locals if frame and not self.function else {}
+        self._first_names = {id(variables[n]): n for n in reversed(self._ranks) if n in variables}
+
+    def rebase(self, path: AccessPath) -> AccessPath:
+        """The path from the declared function's variables: `args[0]` of a module is `input`."""
+        if self.function is None:
+            return path
+        if path.base is None:
+            is_module = path == local_path("fn") and static.is_a(self.target, nn.Module)
+            return local_path("self") if is_module else path
+        if path.base == local_path(self._passed.varargs):
+            declared = inspect.getargs(self.function.__code__)
+            positional = declared.args[self._skipped : self.function.__code__.co_argcount]
+            if path.key < len(positional):
+                return local_path(positional[path.key])
+            return AccessPath(
+                local_path(declared.varargs or "args"), "item", path.key - len(positional)
+            )
+        if path.base == local_path(self._passed.varkw) and path.key in self._ranks:
+            return local_path(path.key)
+        return path._replace(base=self.rebase(path.base))
+
+    def naming(self, path: AccessPath) -> AccessPath:
+        """The path from which 2.3 made a name.
+
+        It traced a function with a source file directly, and a module whose `forward` is the
+        user's. Anything else it traced through a wrapper, which had `args` and `kwargs`.
+        """
+        if self._outer is not None:
+            return self._through_wrapper(path, len(self._outer))
+        if static.is_a(self.target, nn.Module):
+            is_direct = not static.from_torch(static.class_attribute(type(self.target), "forward"))
+        else:
+            is_function = type(self.target) is types.FunctionType and self.target is self.function
+            is_direct = is_function and not static.from_torch(self.target)
+            is_direct = is_direct and self.function is not None and has_source_file(self.function)
+        return self.rebase(path) if is_direct else path
+
+    def _through_wrapper(self, path: AccessPath, positional: int) -> AccessPath:
+        if path.base is not None:
+            return path._replace(base=self._through_wrapper(path.base, positional))
+        assert self.code is not None
+        declared, count = inspect.getargs(self.code), self.code.co_argcount
+        if path.step != "local" or path.key not in declared.args:
+            return path
+        if declared.args.index(path.key) < min(positional, count):
+            return AccessPath(local_path("args"), "item", declared.args.index(path.key))
+        return AccessPath(local_path("kwargs"), "item", path.key)
+
+    def is_argument(self, path: AccessPath) -> bool:
+        """It comes from a parameter, or from a variable that was live at a graph break."""
+        root = self.rebase(path).chain()[0]
+        enclosed = self._frame.code.co_freevars if self._frame else ()
+        return root.step == "local" and (root.key in self._ranks or root.key not in enclosed)
+
+    def earliest(self, path: AccessPath, tensor: object) -> AccessPath:
+        """A tensor that is passed twice is one input. It counts as the first parameter."""
+        return (
+            local_path(self._first_names[id(tensor)]) if id(tensor) in self._first_names else path
+        )
+
+    def rank(self, path: AccessPath) -> tuple[int, int, str, list[tuple[int, str]]]:
+        """Parameters, other variables, closure variables and globals. Items keep their order."""
+        root, *steps = self.rebase(path).chain()
+        group = 0 if self.is_argument(path) else 1 if root.step == "local" else 2
+        declared = self._ranks.get(root.key, len(self._ranks)) if group == 0 else 0
+        own_steps = path.chain()[-len(steps) :] if steps else []
+        positions = [(self._member(step)[0], str(step.plain_key)) for step in own_steps]
+        return group, declared, root.key, positions
+
+    def _member(self, path: AccessPath) -> tuple[int, object]:
+        """The place of the path's last step in its container, and the value there."""
+        if path.base is None:
+            frame = self._frame
+            scope = {} if frame is None else frame.locals if path.step == "local" else frame.globals
+            return 0, scope.get(path.key)
+        if path.base not in self._members:
+            holder = self._member(path.base)[1]
+            own = static.instance_dict(holder)
+            stores = [*(own.get(name, {}) for name in static.MODULE_STORES), own]
+            items = [
+                *static.entries(holder),
+                *(item for store in stores for item in store.items()),
+            ]
+            self._members[path.base] = {key: (n, value) for n, (key, value) in enumerate(items)}
+        members, key = self._members[path.base], path.plain_key
+        return members.get(key) or members.get(str(key), (0, None))
+
+
+def _forwarded_to(frame: Frame) -> types.FunctionType | None:
+    if frame.forwards_to is not None:
+        return next(reversed(_decorations(frame.forwards_to)), None)
+    code = frame.written_code
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        for target in frame.compiled_callables():
+            functions = _decorations(target)
+            if any(function.__code__ is code for function in functions[:-1]):
+                return functions[-1]
+    return None
+
+
+def _decorations(target: object) -> list[types.FunctionType]:
+    """The function behind a module, method or callable object, then each that it `wraps`."""
+    if type(target) is types.MethodType:
+        is_call = static.is_a(target.__self__, nn.Module) and static.from_torch(target.__func__)
+        target = target.__self__ if is_call else target.__func__
+    if type(target) is not types.FunctionType:
+        call = static.class_attribute(type(target), "__call__")
+        is_forward = static.is_a(target, nn.Module) and static.from_torch(call)
+        target = static.class_attribute(type(target), "forward") if is_forward else call
+    functions: list[types.FunctionType] = []
+    while type(target) is types.FunctionType and target not in functions:
+        functions.append(target)
+        target = vars(target).get("__wrapped__")
+    return functions
+
+
+def _variables(code: types.CodeType | None) -> list[str]:
+    """The parameters in declared order, then the other variables by name."""
+    if code is None:
+        return []
+    arguments = inspect.getargs(code)
+    count = code.co_argcount
+    names = [*arguments.args[:count], arguments.varargs, *arguments.args[count:], arguments.varkw]
+    declared = [name for name in names if name]
+    return declared + sorted({*code.co_varnames, *code.co_cellvars} - set(declared))

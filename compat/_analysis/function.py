@@ -1,0 +1,40 @@
+"""The function that a graph was traced from, for messages, recordings and pins."""
+
+from __future__ import annotations
+
+import gc
+import re
+import sys
+import types
+from dataclasses import dataclass
+
+from torch import fx
+
+
+@dataclass(frozen=True)
+class TracedFunction:
+    code: types.CodeType | None
+    file: str
+    line: int
+    bare_name: str
+    module: str = ""
+    is_resumed: bool = False
+    # The paths of the graph's tensors, by first use.
+    first_use: tuple[str, ...] = ()
+
+    @classmethod
+    def guessed(cls, graph: fx.Graph) -> TracedFunction:
+        """From the graph alone, for when Dynamo's frame cannot be read."""
+        trace = next((node.stack_trace for node in graph.nodes if node.stack_trace), "")
+        if found := re.search(r'File "(.*)", line (\d+), in (.*)', trace):
+            return cls(None, found[1], int(found[2]), found[3])
+        return cls(None, "?", 0, "<unknown>")
+
+    @property
+    def name(self) -> str:
+        """The qualified name, which is the same on every release and Python."""
+        name = getattr(self.code, "co_qualname", self.bare_name)
+        if self.code and sys.version_info < (3, 11):  # Only the function has it there.
+            owners = (one for one in gc.get_referrers(self.code) if type(one) is types.FunctionType)
+            name = next((function.__qualname__ for function in owners), name)
+        return f"{name} (resumed)" if self.is_resumed else name

@@ -1,0 +1,1 @@
+"""Access paths, and reading objects without running them."""

@@ -1,0 +1,89 @@
+"""The way from a frame's variables to a value, as a user writes it and as torch 2.3 wrote it."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NamedTuple
+
+from . import static
+
+# 2.3 named the members of module containers by how they were reached: "child" by calling a
+# Sequential, "entry" by index or loop, and "sliced" from a slice, with the key
+# (index, the slice's text, index in it). A "field" is a named tuple's, with the key (index, name).
+Step = Literal["local", "global", "attr", "item", "field", "child", "entry", "sliced"]
+IMPORTED = "__import_"
+
+
+class AccessPath(NamedTuple):
+    base: AccessPath | None
+    step: Step
+    key: Any
+
+    @property
+    def plain_key(self) -> object:
+        return self.key[0] if self.step in ("field", "sliced") else self.key
+
+    def chain(self) -> list[AccessPath]:
+        """Every prefix of the path, shortest first."""
+        return [*self.base.chain(), self] if self.base else [self]
+
+    def source(self) -> str:
+        """torch 2.3's spelling, from which it made its names: `L['self'].fc`."""
+        if self.base is None:
+            return f"{self.step[0].upper()}[{self.key!r}]"
+        base = self.base.source()
+        if self.step == "sliced":
+            return f"{base}[{self.key[1]}][{self.key[2]}]"
+        if self.step not in ("attr", "child"):
+            return f"{base}[{self.plain_key!r}]"
+        return f"{base}.{self.key}" if self.key.isidentifier() else f"getattr({base}, {self.key!r})"
+
+    def __str__(self) -> str:
+        if self.base is None:
+            name: str = self.key
+            if name.startswith(IMPORTED):
+                return name.removeprefix(IMPORTED).replace("_dot_", ".")
+            return f"<{name[3:]}>" if name.startswith("___stack") else name
+        if self.step == "field":
+            return f"{self.base}.{self.key[1]}"
+        if self.step not in ("attr", "child"):
+            return f"{self.base}[{self.plain_key!r}]"
+        if self.key.isidentifier():
+            return f"{self.base}.{self.key}"
+        return f"{self.base}[{self.key if self.key.isdigit() else repr(self.key)}]"
+
+
+class NumberKey(NamedTuple):
+    """Equal numbers are one object, so a number is known by its path."""
+
+    path: str
+
+
+# How the stages name a value to each other: a tensor or a module by its `id`, or a number.
+Key = int | NumberKey
+
+
+def local_path(name: str | None) -> AccessPath:
+    return AccessPath(None, "local", name)
+
+
+def attribute_path(base: AccessPath | None, name: str) -> AccessPath | None:
+    return base and AccessPath(base, "attr", name)
+
+
+def item_path(base: AccessPath, container: object, key: object) -> AccessPath:
+    fields = static.field_names(type(container))
+    if fields and type(key) is int and key < len(fields):
+        return AccessPath(base, "field", (key, fields[key]))
+    if type(key) is str and key in static.output_fields(container):
+        return AccessPath(base, "attr", key)
+    # The path is printed, and printing an arbitrary key would run its `__repr__`.
+    if not _is_literal(key):
+        name = static.stored(key, "_name_")
+        key = type(key).__name__ + (f".{name}" if type(name) is str else "")
+    return AccessPath(base, "item", key)
+
+
+def _is_literal(key: object) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_literal, key))
+    return type(key) in (str, int, float, bool, bytes, type(None))

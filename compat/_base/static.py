@@ -1,0 +1,96 @@
+"""Read live objects without running their code: no property, `__getattr__` or `__class__`."""
+
+from __future__ import annotations
+
+import collections
+import types
+from collections.abc import Mapping
+from typing import Any
+
+MISSING: Any = object()
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+_mro = type.__dict__["__mro__"].__get__
+_namespace = type.__dict__["__dict__"].__get__
+
+
+def is_a(value: object, *classes: type) -> bool:
+    """`isinstance`, for classes of Python's and torch's own."""
+    return issubclass(type(value), classes)
+
+
+def inherits(cls: type, *classes: type) -> bool:
+    return any(type.__subclasscheck__(base, cls) for base in classes)
+
+
+def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
+    """The raw entry for `name` in the class or its bases, starting behind `after` if given."""
+    for base in _mro(cls):
+        if after is not None:
+            after = None if base is after else after
+        elif name in (namespace := _namespace(base)):
+            return namespace[name]
+    return MISSING
+
+
+def instance_dict(value: object) -> Mapping[str, Any]:
+    slot = class_attribute(type(value), "__dict__")
+    return slot.__get__(value) if type(slot) in SLOTS else {}
+
+
+def stored(value: object, name: str) -> Any:
+    """What the object itself holds under `name`: in its dict, a slot or a module's stores."""
+    own = instance_dict(value)
+    if name in own:
+        return own[name]
+    for store in MODULE_STORES:
+        held: Any = own.get(store)
+        if is_a(held, dict) and dict.__contains__(held, name):
+            return dict.__getitem__(held, name)
+    slot = class_attribute(type(value), name)
+    if type(slot) in SLOTS:
+        try:
+            return slot.__get__(value)
+        except (AttributeError, ValueError):
+            pass
+    return MISSING
+
+
+def entries(value: Any) -> list[tuple[Any, Any]]:
+    """The keys or indices of a built-in container, or of a subclass of one, with its items."""
+    if is_a(value, collections.OrderedDict):
+        return list(collections.OrderedDict.items(value))
+    if is_a(value, dict):
+        return list(dict.items(value))
+    for base in (list, tuple, collections.deque):
+        if is_a(value, base):
+            return list(enumerate(base.__iter__(value)))
+    return []
+
+
+def field_names(cls: type) -> tuple[str, ...]:
+    """The fields of a named tuple or of one of torch's return types."""
+    names = class_attribute(cls, "__match_args__") if inherits(cls, tuple) else ()
+    return names if type(names) is tuple else ()
+
+
+def output_fields(value: object) -> list[str]:
+    """The fields of a dataclass that is also a dict, as the outputs of transformers' models are."""
+    if not is_a(value, dict):
+        return []
+    fields = class_attribute(type(value), "__dataclass_fields__")
+    return [] if fields is MISSING else list(fields)
+
+
+def home(value: Any) -> str:
+    """The name of the Python module that defines a class or function, or an object's class."""
+    if type(value) in (types.FunctionType, types.BuiltinFunctionType):
+        name = value.__module__
+    else:
+        name = type.__dict__["__module__"].__get__(value if is_a(value, type) else type(value))
+    return name if type(name) is str else ""
+
+
+def from_torch(value: object) -> bool:
+    return home(value).partition(".")[0] == "torch"

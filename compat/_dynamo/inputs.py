@@ -1,0 +1,92 @@
+"""Say what each placeholder of Dynamo's graph is, and where its value comes from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import fx, nn
+
+from .._base.paths import Key, NumberKey
+from .._base.static import MISSING, instance_dict, is_a
+from .examples import Dimension, dimensions, example_of
+from .frame import Frame
+from .sources import Location, Locator, Source
+
+Role = Literal["tensor", "array", "size", "int", "float", "other"]
+
+
+@dataclass(frozen=True, eq=False)
+class GraphInput:
+    """One placeholder of Dynamo's graph. An "array" is a NumPy value that Dynamo converts."""
+
+    node: fx.Node
+    role: Role
+    # The live tensor, or the number.
+    value: Any
+    source: Source
+    location: Location
+    key: Key
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def describe(graph: fx.Graph, locate: Locator) -> list[GraphInput]:
+    return [_describe(node, locate) for node in placeholders(graph)]
+
+
+def _describe(node: fx.Node, locate: Locator) -> GraphInput:
+    argument = node.meta.get("grapharg")
+    source = getattr(argument, "source", None) or getattr(node, "_dynamo_source", None)
+    location = locate(source)
+    value = example_of(node) if argument is None else argument.example
+    if argument is None and is_a(location.value, torch.Tensor) and isinstance(value, torch.Tensor):
+        value = location.value  # `aot_compile` has cleared the graph's references by now.
+    role: Role = "other"
+    key: Key = NumberKey(str(location.path or node.name))
+    if isinstance(value, torch.SymInt):
+        role = "size" if type(source).__name__ == "TensorPropertySource" else "int"
+    elif type(source).__name__ == "NumpyTensorSource":
+        role, key = "array", id(location.value)
+    elif isinstance(value, torch.Tensor):
+        is_number = not getattr(argument, "is_tensor", True)
+        if location.path and is_number and value.dtype is torch.float64:
+            role = "float"
+            with torch._subclasses.fake_tensor.unset_fake_temporarily():
+                value = value.item()
+        else:
+            role, key = "tensor", id(value)
+    return GraphInput(node, role, value, source, location, key)
+
+
+def traced_dimensions(
+    frame: Frame | None, inputs: list[GraphInput], locate: Locator
+) -> dict[Key, list[Dimension]]:
+    """The symbols of all that Dynamo looked at, inputs that it dropped included."""
+    if not any(one.role in ("size", "int") for one in inputs):
+        return {}
+    found = {
+        one.key: dimensions(example_of(one.node))
+        for one in inputs
+        if one.role in ("tensor", "array", "int")
+    }
+    for tracked in frame.output.tracked_fakes if frame and frame.output else ():
+        if symbols := dimensions(tracked.fake):
+            location = locate(tracked.source)
+            if location.value is not MISSING:
+                is_number = isinstance(tracked.fake, torch.SymInt)
+                found[NumberKey(str(location.path)) if is_number else id(location.value)] = symbols
+    return found
+
+
+def is_marked_dynamic(tensor: torch.Tensor) -> bool:
+    return bool(instance_dict(tensor).get("_dynamo_dynamic_indices"))
+
+
+def is_marked_static(tensor: object) -> bool:
+    """`mark_static_address` was called on it. Dynamo itself marks every parameter, unguarded."""
+    mark = instance_dict(tensor).get("_dynamo_static_input_type")
+    return mark == "guarded" or (mark is not None and not is_a(tensor, nn.Parameter))

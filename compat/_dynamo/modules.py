@@ -1,0 +1,138 @@
+"""The modules that Dynamo met in a frame, and what torch 2.3 made of each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx, nn
+from torch._dynamo.mutation_guard import GenerationTracker
+from torch.nn.utils import parametrize
+
+from .._base import static
+from .frame import Frame
+from .sources import Source
+
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+
+
+class Modules:
+    def __init__(self, frame: Frame) -> None:
+        tracked = frame.output.side_effects.id_to_variable if frame.output else {}
+        met = [v for v in tracked.values() if static.is_a(vars(v).get("value"), nn.Module)]
+        self.by_id: dict[int, nn.Module] = {id(v.value): v.value for v in met}
+        self._sources = {id(v.value): v.source for v in met}
+        variables: list[Any] = [v for v in frame.locals.values() if static.is_a(v, nn.Module)]
+        self._roots: list[nn.Module] = [*variables, *self.by_id.values()]
+        self._held: set[int] | None = None
+        # A hook on one layer, or an assignment to it, made 2.3 trace through its whole class.
+        self._traced = {type(m) for m in self.by_id.values() if has_hooks(m) or frame.assigns_to(m)}
+
+    def source(self, module: nn.Module) -> Source:
+        return self._sources.get(id(module))
+
+    def holds(self, tensor: object) -> bool:
+        """It is a buffer or an attribute of one of the modules."""
+        if self._held is None:
+            modules = {id(m): m for root in self._roots for m in root.modules()}.values()
+            self._held = {id(v) for m in modules for v in (*m._buffers.values(), *vars(m).values())}
+        return id(tensor) in self._held
+
+    def is_layer(self, module: nn.Module) -> bool:
+        """A call was a `call_module` node. Mirrors `NNModuleVariable.call_function`."""
+        return (
+            _is_torch_class(module)
+            and not _is_sequence(module)
+            and not self.is_unspecialised(module)
+            and type(module) not in self._traced
+        )
+
+    def has_torch_forward(self, module: nn.Module) -> bool:
+        """Calling `forward` was a `call_method` node. Mirrors `UserMethodVariable.call_function`."""
+        home = static.home(static.class_attribute(type(module), "forward"))
+        return (
+            home.startswith("torch.nn.")
+            and not home.startswith("torch.nn.parallel")
+            and not self.is_unspecialised(module)
+        )
+
+    def is_one_node(self, module: nn.Module) -> bool:
+        """It is a layer, or a subclass of one that inherits `forward`."""
+        if _is_torch_class(module) or _is_sequence(module) or type(module) in self._traced:
+            return self.is_layer(module)
+        return self.has_torch_forward(module)
+
+    def is_unspecialised(self, module: nn.Module) -> bool:
+        """It was an ordinary object, whose tensors were inputs. Mirrors `is_dynamic_nn_module`."""
+        own = static.instance_dict(module)
+        forced = static.class_attribute(type(module), "torchdynamo_force_dynamic")
+        is_hooked = has_hooks(module) or type(module) in self._traced
+        return (
+            "forward" in own
+            or own.get("torchdynamo_force_dynamic", forced) is True
+            or is_sharded(module)
+            or is_made_in_this_call(module)
+            or (is_hooked and (_is_torch_class(module) or _is_sequence(module)))
+        )
+
+
+def _is_torch_class(module: nn.Module) -> bool:
+    home = static.home(module)
+    return home.startswith(("torch.nn.", "torch.ao.")) and not home.startswith("torch.nn.parallel")
+
+
+def _is_sequence(module: nn.Module) -> bool:
+    return static.class_attribute(type(module), "forward") is nn.Sequential.forward
+
+
+def is_made_in_this_call(module: nn.Module) -> bool:
+    """The compiled function has made it, ahead of a graph break."""
+    return bool(GenerationTracker.check(module))
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """FSDP swaps the module's weights at every step, so 2.3 too passed them as inputs."""
+    return bool(static.instance_dict(module).get("_is_fsdp_managed_module"))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = static.instance_dict(module)
+    return any(own.get(name) for name in _HOOKS)
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+
+
+def caches_parametrizations(module: nn.Module) -> bool:
+    """Reading its weight goes through the one cache of `parametrize.cached()`."""
+    return bool(parametrize._cache_enabled) and parametrize.is_parametrized(module)
+
+
+def module_id(stack_key: str) -> int:
+    """A key of `nn_module_stack` is the module's id, then `@n` for a later call. Else gives 0."""
+    identity = stack_key.partition("@")[0]
+    return int(identity) if identity.isdigit() else 0
+
+
+def layer_key(layer: nn.Module) -> int:
+    """The same for a layer and for its stand-in in Dynamo's graph, which shares its `__dict__`."""
+    return id(static.instance_dict(layer))
+
+
+def forwarded_module(node: fx.Node) -> nn.Module | None:
+    """The module whose `forward` the node calls as a method."""
+    if node.op != "call_method" or node.target != "forward":
+        return None
+    module = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target), None)
+    return module if isinstance(module, nn.Module) else None
+
+
+def called_module(node: fx.Node) -> str | None:
+    """The target of the layer that the node calls. 2.4 calls `forward` on a parametrized one."""
+    if node.op == "call_module":
+        return str(node.target)
+    layer = forwarded_module(node)
+    if layer is not None and parametrize.is_parametrized(layer) and not has_hooks(layer):
+        return str(node.all_input_nodes[0].target)
+    return None

@@ -1,0 +1,111 @@
+"""The operators that Dynamo spells otherwise than 2.3.1 did, and those that it has added."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import fx
+from torch.amp import autocast_mode
+from torch.fx.node import Argument, Target
+
+from .examples import example_of
+
+ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._exit_autocast
+ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+DATA = "torch._C._autograd._get_data_attr"
+# Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.
+USAGE_LOG = "torch._C._log_api_usage_once"
+
+
+class Call(NamedTuple):
+    op: str
+    target: Target
+    args: tuple[Argument, ...]
+
+
+Spelling = Callable[..., Call]
+
+
+def _attribute(name: str) -> Spelling:
+    return lambda tensor: Call("call_function", getattr, (tensor, name))
+
+
+def _function(target: Target) -> Spelling:
+    return lambda *args: Call("call_function", target, args)
+
+
+def _method(name: str) -> Spelling:
+    return lambda *args: Call("call_method", name, args)
+
+
+# By today's name, what 2.3.1 made of the same code. Each computes the same, but for DATA, whose
+# result has a version counter of its own.
+_SPELLINGS: dict[str, Spelling] = {
+    DATA: _method("detach"),
+    "torch.ops.aten.numpy_T": _attribute("T"),
+    "torch.ops.aten.mT": _attribute("mT"),
+    "torch.ops.aten.matrix_H": _attribute("H"),
+    "torch.ops.aten.mH": _attribute("mH"),
+    "torch.ops.aten.real": _attribute("real"),
+    "torch.ops.aten.imag": _attribute("imag"),
+    "torch.ops.aten.sym_size.int": _method("size"),
+    "torch.ops.aten.sym_stride.int": _method("stride"),
+    "torch.ops.aten.sym_numel.default": _method("numel"),
+    "torch.ops.aten.sym_storage_offset.default": _method("storage_offset"),
+    **{f".__{n}__": _function(getattr(operator, n)) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
+}
+# What 2.3.1 never put into a graph, beside the above.
+_NEW = {
+    USAGE_LOG,
+    "torch.sym_sum",
+    "torch.ops.prims.fma",
+    "torch.ops.prims.fma.default",
+    "torch.ops.aten.sym_constrain_range_for_size.default",
+    *(f"torch.ops.higher_order.{name}" for name in ("invoke_subgraph", "scan", "flex_attention")),
+}
+
+
+def name_of(node: fx.Node) -> str:
+    """A function's qualified name, or a dot and a method's name."""
+    if node.op != "call_function":
+        return f".{node.target}"
+    return _function_name(node.target)
+
+
+def _function_name(target: Target) -> str:
+    if not hasattr(target, "__name__"):
+        return type(target).__name__
+    try:
+        return fx.node._get_qualified_name(target).replace("_operator.", "operator.", 1)
+    except (RuntimeError, AttributeError):  # It belongs to no module.
+        return str(target.__name__)
+
+
+def old_spelling(node: fx.Node) -> Call | None:
+    spell = _SPELLINGS.get(name_of(node)) if node.op.startswith("call") else None
+    if spell is None or node.kwargs or node.op == "call_module":
+        return None
+    # A method such as `__eq__` is the operator only when it is a tensor's.
+    first = node.args[0]
+    is_tensor = isinstance(first, fx.Node) and isinstance(example_of(first), torch.Tensor)
+    return spell(*node.args) if is_tensor else None
+
+
+def is_new(name: str) -> bool:
+    """torch 2.3.1 could not have given this operator, as far as compat knows."""
+    return name in _NEW or (name in _SPELLINGS and not name.startswith("."))
+
+
+def compile_queries() -> list[object]:
+    """The functions that answer True while Dynamo traces, in the releases that have them."""
+    holders = (torch.compiler, torch._dynamo, torch._utils)
+    names = ("is_compiling", "is_dynamo_compiling")
+    return [vars(holder)[name] for holder in holders for name in names if name in vars(holder)]
+
+
+GRAPH_BREAK = torch._dynamo.graph_break
+# Attributes of a function: Dynamo must not trace it, or traces this other one in its place.
+DISABLE, INLINE = "_torchdynamo_disable", "_torchdynamo_inline"

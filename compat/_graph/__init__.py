@@ -1,1 +1,0 @@
-"""From a layout to the backend's graph and the closure around its result."""

@@ -1,1 +1,0 @@
-"""From a graph's inputs to their order: the bytecode walk, signature order and pins."""

@@ -1,0 +1,1 @@
+"""From an `Analysis` and the options to a `Plan`."""

@@ -1,0 +1,49 @@
+"""Find a graph's pin among recorded graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from .._analysis.function import TracedFunction
+from .._records import Input, Received, comparable, tensor_paths
+
+
+class NoUsablePin(Exception):
+    """There are pins for this function, and none can be chosen. The message says why."""
+
+
+def find(
+    pins: Sequence[Received], function: TracedFunction, derived: list[Input]
+) -> Received | None:
+    """`derived` has the graph's inputs in the order that 2.3's rules give."""
+    name = function.name if pins else ""
+    tensors = frozenset(map(comparable, tensor_paths(derived)))
+    found = [pin for pin in pins if pin.identity == (name, tensors)]
+    if not found:
+        near = [pin for pin in pins if (pin.function, pin.module) == (name, function.module)]
+        if near and sum(item.kind not in ("size", "weight") for item in derived) > 1:
+            was, now = (", ".join(i.path for i in side) for side in (_inputs(near[0]), derived))
+            raise NoUsablePin(f"its pin is stale: the inputs were ({was}) and are now ({now})")
+        return None
+
+    def order(inputs: Sequence[Input]) -> tuple[str, ...]:
+        return tuple(path for item in inputs if (path := comparable(item.path)) in tensors)
+
+    preferences: list[Callable[[Received], bool]] = [
+        lambda pin: pin.module == function.module,
+        lambda pin: pin.first_use == function.first_use,
+        lambda pin: set(_inputs(pin)) == set(derived),
+        lambda pin: order(_inputs(pin)) == order(derived),
+    ]
+    for fits in preferences:
+        found = list(filter(fits, found)) or found
+    if len({order(_inputs(pin)) for pin in found}) > 1:
+        raise NoUsablePin("several functions of this name were recorded, with different orders")
+    # Graphs with the same inputs may hold different weights, and then none of them says how.
+    if len({pin.weights for pin in found}) > 1:
+        return found[0].without("weights")
+    return found[0]
+
+
+def _inputs(pin: Received) -> list[Input]:
+    return [item for _, item in pin.inputs]

@@ -1,1 +1,0 @@
-"""From a graph and the options to a layout."""

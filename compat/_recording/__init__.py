@@ -1,0 +1,1 @@
+"""Recordings and reports of what backends receive. Only `watching` imports torch."""

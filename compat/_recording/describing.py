@@ -1,0 +1,154 @@
+"""Describe a backend's graph in terms that are the same on every release."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import hashlib
+import linecache
+import os
+import re
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import fx
+
+from .._analysis.function import TracedFunction
+from .._dynamo import operators
+from .._dynamo.examples import is_scalar, is_unpacking
+from .._dynamo.graphs import attribute_of
+from .._dynamo.inputs import placeholders
+from .._records import Received
+from .._rewrite.layout import Layout
+
+SIZE_INPUT = "use of a size input"
+# Any backend that took dynamic shapes from 2.3 knew these, and Python's operators on sizes.
+_SIZE_READS = (".size", ".numel", ".stride", ".storage_offset", "operator.")
+_FRAME = re.compile(r'File "(.*)", line (\d+), in ')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Received:
+    names = [str(node.target) for node in placeholders(gm.graph)]
+    members = [
+        (node.op, node.target, attribute_of(gm, node.target))
+        for node in gm.graph.nodes
+        if node.op in ("call_module", "get_attr")
+    ]
+    weights = (
+        gm.named_parameters(remove_duplicate=False),
+        gm.named_buffers(remove_duplicate=False),
+    )
+    on_tensors = [_name(node) for node in _calls(gm) if not is_scalar(node)]
+    on_sizes = {_name(node) for node in _calls(gm) if is_scalar(node)}
+    if _size_users(gm, layout):
+        on_sizes.add(SIZE_INPUT)
+    return Received(
+        function.name,
+        tuple(zip(names, map(layout.inputs.__getitem__, layout.order), strict=True)),
+        tuple((name, type(value).__name__) for op, name, value in members if op == "call_module"),
+        tuple(sorted({name for _, name, value in members if isinstance(value, torch.Tensor)})),
+        function.module,
+        function.first_use,
+        weights=tuple(name for listing in weights for name, _ in listing),
+        operators=tuple(sorted(collections.Counter(on_tensors).items())),
+        operator_order=_digest(on_tensors),
+        size_operators=tuple(sorted(name for name in on_sizes if not name.startswith(_SIZE_READS))),
+        outputs=_outputs(gm),
+        code=_code(gm),
+    )
+
+
+def places(gm: fx.GraphModule, layout: Layout) -> dict[str, str]:
+    """By operator, the line of the user's code that first uses it."""
+    uses = [(_name(node), node) for node in _calls(gm)]
+    found = {}
+    for name, node in reversed([*uses, *((SIZE_INPUT, user) for user in _size_users(gm, layout))]):
+        frames = _user_frames(node)
+        found[name] = f"{os.path.basename(frames[-1][0])} line {frames[-1][1]}" if frames else ""
+    return found
+
+
+def is_new(name: str) -> bool:
+    """torch 2.3.1 could not have given this operator."""
+    return name == SIZE_INPUT or operators.is_new(name) or operators.is_new(f"torch.ops.{name}")
+
+
+def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of subgraphs too. Layers have a field of their own."""
+    for node in gm.graph.nodes:
+        if node.op in ("call_function", "call_method"):
+            yield node
+        elif node.op == "get_attr" and isinstance(
+            body := attribute_of(gm, node.target), fx.GraphModule
+        ):
+            yield from _calls(body)
+
+
+def _name(node: fx.Node) -> str:
+    return operators.name_of(node).removeprefix("torch.ops.")
+
+
+def _size_users(gm: fx.GraphModule, layout: Layout) -> list[fx.Node]:
+    pairs = zip(placeholders(gm.graph), layout.order, strict=True)
+    return [
+        user for node, name in pairs if layout.inputs[name].kind == "size" for user in node.users
+    ]
+
+
+def _outputs(gm: fx.GraphModule) -> tuple[str, ...]:
+    """Such as `operator.add #2`, which is the second addition."""
+    makers: dict[object, str] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for node in gm.graph.nodes:
+        if node.op != "output" and is_scalar(node):
+            makers[node] = "a number"
+        elif node.op in ("placeholder", "get_attr"):
+            makers[node] = str(node.target)
+        elif is_unpacking(node):
+            makers[node] = f"{makers[node.args[0]]}, item {node.args[1]}"
+        elif node.op != "output":
+            name = str(node.target) if node.op == "call_module" else _name(node)
+            counts[name] += 1
+            makers[node] = f"{name} #{counts[name]}"
+    (returned,) = node.args
+    values = returned if isinstance(returned, (tuple, list)) else [returned]
+    return tuple(makers[value] if isinstance(value, fx.Node) else "a number" for value in values)
+
+
+def _user_frames(node: fx.Node) -> list[tuple[str, int]]:
+    frames = _FRAME.findall(node.stack_trace or "")
+    return [(file, int(line)) for file, line in frames if not file.startswith(_TORCH)]
+
+
+def _code(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
+    """A digest of each function outside torch that has made a node."""
+    lines: dict[str, set[int]] = collections.defaultdict(set)
+    for node in gm.graph.nodes:
+        for file, line in _user_frames(node) if node.op.startswith("call") else ():
+            lines[file].add(line)
+    found = {}
+    for file, used in lines.items():
+        text = linecache.getlines(file)
+        try:
+            functions = list(_functions(ast.parse("".join(text)), ""))
+        except SyntaxError:  # A notebook's cell, or a file that has been edited since.
+            continue
+        for line in used:
+            for name, first, last in [f for f in functions if f[1] <= line <= f[2]][-1:]:
+                found[name] = _digest(filter(None, map(str.strip, text[first - 1 : last])))
+    return tuple(sorted(found.items()))
+
+
+def _functions(tree: ast.AST, prefix: str) -> Iterator[tuple[str, int, int]]:
+    """The name, first line and last line of each function, outer ones first."""
+    for child in ast.iter_child_nodes(tree):
+        if isinstance(child, ast.FunctionDef):
+            yield prefix + child.name, child.lineno, child.end_lineno or child.lineno
+        if isinstance(child, ast.stmt):
+            is_scope = isinstance(child, (ast.FunctionDef, ast.ClassDef))
+            yield from _functions(child, f"{prefix}{child.name}." if is_scope else prefix)  # type: ignore[attr-defined]
+
+
+def _digest(lines: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:8]

@@ -1,0 +1,65 @@
+"""The tables that `explain` and `watch` give and the logger prints."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .._records import Basis, Kind
+
+
+class Row(NamedTuple):
+    """One of this torch's inputs, and what the backend gets for it."""
+
+    path: str
+    kind: Kind
+    torch_position: int
+    backend_position: int | None
+    becomes: str
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    function: str
+    order: Basis
+    rows: tuple[Row, ...]
+    # The target and the class of each `call_module` node.
+    layers: tuple[tuple[str, str], ...]
+    # The parameters and then the buffers, which is the order of AOTAutograd's first arguments.
+    weights: tuple[str, ...] = ()
+    # What has been spelled as on 2.3 again, and how often.
+    translated: tuple[tuple[str, int], ...] = ()
+    # The operators that 2.3 could not have given, each with the place of its first use.
+    new_operators: tuple[tuple[str, str], ...] = ()
+
+    def __str__(self) -> str:
+        cells = [["-" if cell is None else str(cell) for cell in row] for row in self.rows]
+        lines = [f"{self.function}: order {self.order}"]
+        lines += _aligned([["input", "kind", "torch", "backend", "becomes"], *cells])
+        lists = {
+            "weights": self.weights,
+            "translated": [f"{what} ({count})" for what, count in self.translated],
+            "not on 2.3": [f"{name} ({at})" if at else name for name, at in self.new_operators],
+            "layers": [f"{name} ({cls})" for name, cls in self.layers],
+        }
+        lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """One entry for each graph, in the order of compilation."""
+
+    graphs: tuple[GraphReport, ...]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.graphs)) or (
+            "No graph reached a wrapped backend. The function has no tensor operation that Dynamo "
+            "can trace, or it was compiled with a backend that is not wrapped."
+        )
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

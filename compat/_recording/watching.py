@@ -1,0 +1,99 @@
+"""Tell recordings, reports and the logger what a wrapped backend is about to receive."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from .._analysis.function import TracedFunction
+from .._dynamo.graphs import attribute_of
+from .._dynamo.inputs import placeholders
+from .._records import Received
+from .._rewrite.draft import TRANSLATED, Holdings
+from .._rewrite.layout import Layout
+from .._rewrite.passes.numbers import SubstituteNumbers
+from .._rewrite.twins import tensors_of
+from . import describing
+from .report import GraphReport, Row
+
+logger = logging.getLogger("compat")
+
+
+class Seen(NamedTuple):
+    graph: Received
+    report: GraphReport
+    # By operator, where the user's code first uses it.
+    places: Mapping[str, str]
+
+
+# Shared by all threads, as a test may compile in any.
+_watchers: dict[object, Callable[[Seen], None]] = {}
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
+    """Pass on every graph of the block. Dynamo is reset first, or cached ones would be missed."""
+    torch.compiler.reset()
+    _watchers[token := object()] = watcher
+    try:
+        yield
+    finally:
+        del _watchers[token]
+
+
+def announce(function: TracedFunction, gm: fx.GraphModule, layout: Layout, held: Holdings) -> None:
+    if not _watchers and not logger.isEnabledFor(logging.DEBUG):
+        return
+    graph, places = describing.describe(function, gm, layout), describing.places(gm, layout)
+    translated = collections.Counter(gm.meta.get(TRANSLATED, ()))
+    report = GraphReport(
+        graph.function,
+        layout.basis,
+        _rows(gm, layout, held),
+        graph.layers,
+        graph.weights or (),
+        tuple(translated.items()),
+        tuple((name, place) for name, place in sorted(places.items()) if describing.is_new(name)),
+    )
+    logger.debug("%s", report)
+    for watcher in list(_watchers.values()):
+        watcher(Seen(graph, report, places))
+
+
+def _rows(gm: fx.GraphModule, layout: Layout, held: Holdings) -> tuple[Row, ...]:
+    kept = {name: position for position, name in enumerate(layout.order)}
+    targets = [node.target for node in placeholders(gm.graph)]
+    fates = {name: f"constant {value!r}" for name, value in held.floats.items()}
+    for rewrite in layout.rewrites:
+        if isinstance(rewrite, SubstituteNumbers):
+            fates |= {name: f"constant {value!r}" for name, value in rewrite.integers.items()}
+            fates |= {n: f"same as {layout.inputs[m].path}" for n, m in rewrite.repeats.items()}
+    members = _members(gm)
+    rows = []
+    for position, (name, item) in enumerate(layout.inputs.items()):
+        if name in kept:
+            becomes = f"input {targets[kept[name]]}"
+        elif name in held.weights:
+            becomes = members.get(id(held.weights[name]), "unused")
+        else:
+            becomes = fates.get(name, "read from its tensor")
+        rows.append(Row(item.path, item.kind, position, kept.get(name), becomes))
+    return tuple(rows)
+
+
+def _members(gm: fx.GraphModule) -> dict[int, str]:
+    """By a tensor's id, where the graph holds it."""
+    found = {}
+    for node in gm.graph.nodes:
+        member = attribute_of(gm, node.target) if node.op in ("get_attr", "call_module") else None
+        if isinstance(member, torch.Tensor):
+            found[id(member)] = f"attribute {node.target}"
+        for _, tensor in tensors_of(member) if isinstance(member, torch.nn.Module) else ():
+            found.setdefault(id(tensor), f"attribute of layer {node.target}")
+    return found

@@ -1,0 +1,1 @@
+"""From a `Layout` to the backend's graph, and to the adapter around its code."""

@@ -1,0 +1,1 @@
+"""One rewrite in each file. Each is frozen data with the method `apply(draft)`."""

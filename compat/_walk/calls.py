@@ -1,0 +1,231 @@
+"""Decide what a call is: code to walk into, an operation of the graph, or a built-in."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._base import static
+from .._base.paths import AccessPath
+from .._base.static import MISSING, class_attribute, inherits
+from .._dynamo.operators import DISABLE, INLINE
+from . import attributes, machine, rules, tensors
+from .cursor import name_of
+from .state import Walk
+from .stubs import methods, modules, stub_for
+from .values import (
+    UNKNOWN,
+    Bound,
+    Cell,
+    Ended,
+    Exhausted,
+    Function,
+    Keywords,
+    Lost,
+    NativeMethod,
+    Object,
+    Stub,
+    Value,
+)
+
+_MODULE_CODE = ("torch.nn.modules.module", "torch.nn.modules.container")
+_SILENT = ("logging", "warnings")
+
+
+def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> Value:
+    callee = rules.operand(walk, callee)
+    if isinstance(callee, Bound):
+        return call(walk, callee.function, [*callee.args, *args], callee.kwargs | kwargs)
+    if isinstance(callee, Stub):
+        return callee.function(walk, *args, **kwargs)
+    if isinstance(callee, NativeMethod):
+        return methods.call(walk, callee.name, *args, **kwargs)
+    if isinstance(callee, Function):
+        rules.call_nested_function(walk, callee)
+        return _enter(walk, callee, args, kwargs)
+    if not isinstance(callee, Object):
+        return rules.opaque_call(walk, args, kwargs)
+    live, cls = callee.live, callee.cls
+    if stub := stub_for(live):
+        return stub(walk, *args, **kwargs)
+    if _is_function_apply(live):
+        owner = walk.heap.adopt(live.__self__, callee.path and callee.path.base)
+        return _apply_function(walk, owner, args, kwargs)
+    if INLINE in static.instance_dict(live):  # A scripted or compiled function.
+        return call(walk, attributes.get(walk, callee, INLINE), args, kwargs)
+    if cls is types.FunctionType:
+        return _function(walk, callee, args, kwargs)
+    if (
+        walk.cursor.calls(live)
+        or cls is types.BuiltinFunctionType
+        or static.home(cls) == "torch._ops"
+    ):
+        return _operation(walk, live, args, kwargs)
+    if inherits(cls, type):
+        return _construct(walk, callee, args, kwargs)
+    if cls in attributes.METHODS:
+        return methods.call(walk, live.__name__, *args, **kwargs)
+    if cls is types.MethodType:
+        parts = [attributes.get(walk, callee, name) for name in ("__func__", "__self__")]
+        return call(walk, parts[0], [parts[1], *args], kwargs)
+    if inherits(cls, functools.partial):
+        function, first, named = (
+            attributes.get(walk, callee, n) for n in ("func", "args", "keywords")
+        )
+        rules.operands(walk, *first, *named.values())
+        return call(walk, function, [*first, *args], named | kwargs)
+    special = class_attribute(cls, "__call__")
+    if inherits(cls, nn.Module) and static.from_torch(special):
+        return modules.call(walk, callee, *args, **kwargs)
+    if type(special) is types.FunctionType:
+        return call(walk, walk.heap.adopt(special, callee.path), [callee, *args], kwargs)
+    if cls.__name__ == "_lru_cache_wrapper":
+        return call(walk, attributes.get(walk, callee, "__wrapped__"), args, kwargs)
+    return _operation(walk, live, args, kwargs)
+
+
+def _operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """A call of torch's or NumPy's, or of anything else that Dynamo left in the graph."""
+    name = (
+        name_of(live)
+        if static.home(live).startswith(("torch", "numpy")) or walk.cursor.calls(live)
+        else ""
+    )
+    if not name:
+        return rules.opaque_call(walk, args, kwargs)
+    operands = rules.torch_function(walk, args, kwargs)
+    if name in tensors.QUERIES and operands:
+        return tensors.method(walk, name, operands[0])
+    if operands or walk.cursor.calls(live):
+        return tensors.apply(walk, name, operands)
+    return UNKNOWN
+
+
+def _function(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
+    live, home = callee.live, static.home(callee.live)
+    package = home.partition(".")[0]
+    if vars(live).get(DISABLE) and walk.cursor.finished:
+        raise Ended
+    if package in _SILENT:
+        return UNKNOWN
+    if home in _MODULE_CODE and live.__name__ in modules.METHODS:
+        return call(walk, modules.METHODS[live.__name__], args, kwargs)
+    if walk.cursor.calls(live) or package == "numpy":
+        return _operation(walk, live, args, kwargs)
+    if home in ("torch.nn.functional", "torch.functional") and live.__name__[0] != "_":
+        rules.torch_function(walk, args, kwargs)  # An operation to 2.3, whatever this release does.
+    function = _read_function(walk, callee)
+    if package != "torch" and package not in sys.stdlib_module_names:
+        return _enter(walk, function, args, kwargs)
+    # Dynamo has its own account of much library code, so a dead end in it means little.
+    depth = len(walk.frames)
+    try:
+        return _enter(walk, function, args, kwargs)
+    except Exhausted:
+        raise
+    except Lost:
+        del walk.frames[depth:]
+        return rules.opaque_call(walk, args, kwargs)
+
+
+def _read_function(walk: Walk, callee: Object) -> Function:
+    live = callee.live
+
+    def load(value: object, store: str, key: object, *then: str) -> Value:
+        path = callee.path and AccessPath(AccessPath(callee.path, "attr", store), "item", key)
+        for name in then:
+            path = path and AccessPath(path, "attr", name)
+        return walk.heap.load(value, path, callee.owned)
+
+    def cell(index: int, name: str, real: object) -> Cell:
+        if id(real) not in walk.heap.cells:
+            value, outermost = static.stored(real, "cell_contents"), walk.frames[0]
+            if name in outermost.code.co_freevars and walk.trace.frame.locals.get(name) is value:
+                walk.heap.cells[id(real)] = outermost.cells[name]
+            else:
+                loaded = (
+                    UNKNOWN
+                    if value is MISSING
+                    else load(value, "__closure__", index, "cell_contents")
+                )
+                walk.heap.cells[id(real)] = Cell(rules.load_global_or_attribute(walk, loaded))
+        return walk.heap.cells[id(real)]
+
+    free = zip(live.__code__.co_freevars, live.__closure__ or (), strict=True)
+    return Function(
+        live.__code__,
+        live.__globals__,
+        tuple(load(value, "__defaults__", i) for i, value in enumerate(live.__defaults__ or ())),
+        {k: load(value, "__kwdefaults__", k) for k, value in (live.__kwdefaults__ or {}).items()},
+        tuple(cell(index, name, real) for index, (name, real) in enumerate(free)),
+    )
+
+
+def _enter(walk: Walk, function: Function, args: Sequence[Value], kwargs: Keywords) -> Value:
+    rules.enter_function(walk, args)
+    code = function.code
+    count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    positional, rest = code.co_varnames[:count], iter(code.co_varnames[named:])
+    by_name = code.co_varnames[code.co_posonlyargcount : named]
+    variables = dict(zip(positional[::-1], function.defaults[::-1], strict=False))
+    variables |= function.keyword_defaults
+    variables |= zip(positional, args, strict=False)
+    variables |= {name: value for name, value in kwargs.items() if name in by_name}
+    if code.co_flags & inspect.CO_VARARGS:
+        variables[next(rest)] = tuple(args[count:])
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        variables[next(rest)] = {k: value for k, value in kwargs.items() if k not in by_name}
+    return machine.Machine(walk, function, variables).run()
+
+
+def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
+    cls = callee.live
+    rules.construct(walk, args, kwargs)
+    if inherits(cls, BaseException):
+        return Object(cls)
+    if fields := static.field_names(cls):
+        defaults = class_attribute(cls, "_field_defaults")
+        given = dict(zip(fields, args, strict=False)) | kwargs
+        return Object(
+            cls,
+            content=tuple(given[n] if n in given else walk.heap.load(defaults[n]) for n in fields),
+        )
+    made = Object(cls)
+    for base in (dict, list, collections.deque):
+        if inherits(cls, base):
+            made.content = base()
+    is_torch_object = inherits(cls, nn.Module) or class_attribute(cls, "__enter__") is not MISSING
+    init = class_attribute(cls, "__init__")
+    if (static.from_torch(cls) and is_torch_object) or (
+        class_attribute(cls, "__new__") is not object.__new__ and made.content is MISSING
+    ):
+        return rules.opaque_call(walk, args, kwargs)
+    call(walk, walk.heap.adopt(init, callee.path), [made, *args], kwargs)
+    return made
+
+
+def _is_function_apply(live: Any) -> bool:
+    return (
+        type(live) in (types.MethodType, types.BuiltinMethodType)
+        and static.is_a(live.__self__, torch.autograd.function.FunctionMeta)
+        and live.__name__ == "apply"
+    )
+
+
+def _apply_function(walk: Walk, cls: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """`autograd.Function.apply`."""
+    rules.graph_operation(walk, args, kwargs)
+    takes_context = static.from_torch(attributes.get(walk, cls, "setup_context").live)
+    context = [Object(torch.autograd.function.FunctionCtx)] if takes_context else []
+    forward = attributes.get(walk, cls, "forward")
+    return tensors.higher_order(
+        walk, "autograd_function_apply", [forward], [*context, *args], kwargs
+    )

@@ -1,0 +1,102 @@
+"""Keep the walk in step with the graph, which knows the shape of every intermediate tensor."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
+
+from torch import fx, nn
+
+from .._dynamo.examples import is_scalar, is_unpacking
+from .._dynamo.graphs import attribute_of
+from .._dynamo.modules import forwarded_module, layer_key
+from .._dynamo.operators import old_spelling
+from .._layers.regions import Region
+from .values import Tensor
+
+
+def name_of(target: object) -> str:
+    """The same for an operator and its special method."""
+    name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    return name[2:-2] if name.startswith("__") and name.endswith("__") else name
+
+
+class Cursor:
+    """Hands out each node once, to the operation of the walk that must have made it."""
+
+    def __init__(self, graph: fx.Graph, regions: Iterable[Region] = ()) -> None:
+        self.graph = graph
+        self.regions = {region.nodes[-1]: region for region in regions}
+        inner = {node for region in self.regions.values() for node in region.nodes[:-1]}
+        # Nodes in the graph's order: by name, and by name and one input.
+        self._waiting: dict[Hashable, deque[fx.Node]] = defaultdict(deque)
+        self._open: dict[fx.Node, int] = {}
+        self._targets: set[int] = set()
+        self._final: fx.Node | None = None
+        self._reached = -1
+        self.latest: fx.Node | None = None
+        self.claimed: list[fx.Node] = []
+        self.misses = 0
+        for position, node in enumerate(graph.nodes):
+            if node.op.startswith("call") and node not in inner:
+                self._offer(node, position)
+
+    def _offer(self, node: fx.Node, position: int) -> None:
+        name: Hashable = name_of((old_spelling(node) or node).target)
+        if node in self.regions:
+            name = layer_key(self.regions[node].layer)
+        elif node.op == "call_module":
+            name = layer_key(attribute_of(self.graph.owning_module, node.target))
+        elif (module := forwarded_module(node)) is not None:
+            name = layer_key(module)
+        elif is_scalar(node) or "example_value" not in node.meta or is_unpacking(node):
+            return
+        else:
+            self._targets.add(id(node.target))
+            for operand in node.all_input_nodes:
+                self._waiting[name, operand].append(node)
+        self._waiting[name].append(node)
+        self._open[node] = position
+        self._final = node
+
+    @property
+    def finished(self) -> bool:
+        return self._final not in self._open
+
+    @property
+    def mismatch(self) -> int:
+        """Nodes that no operation made, and operations with no node or with operands swapped."""
+        return len(self._open) + self.misses
+
+    def calls(self, function: object) -> bool:
+        """Dynamo put this function into the graph rather than trace through it."""
+        return id(function) in self._targets
+
+    def has_forward_call(self, module: nn.Module) -> bool:
+        """This torch has itself made one node of a call of the module's `forward`."""
+        return any(node.target == "forward" for node in self._waiting[layer_key(module)])
+
+    def claim(
+        self, name: Hashable, operands: Iterable[Tensor] = (), index: object = None
+    ) -> fx.Node | None:
+        """The next node with this name, or layer's key, that takes the operands. Else None."""
+        known = {t.node: None for t in operands if t.node and t.node.graph is self.graph}
+        queue = self._waiting[(name, next(iter(known))) if known else name]
+        while queue and queue[0] not in self._open:
+            queue.popleft()
+        for node in queue:
+            taken = [operand for operand in node.all_input_nodes if operand in known]
+            if (
+                node in self._open
+                and len(taken) == len(known)
+                # Dynamo drops indexing whose result is unused.
+                and (
+                    type(index) is not int or type(node.args[1]) is not int or node.args[1] == index
+                )
+            ):
+                self.misses += taken != list(known)
+                if (position := self._open.pop(node)) > self._reached:
+                    self._reached, self.latest = position, node
+                self.claimed.append(node)
+                return node
+        return None

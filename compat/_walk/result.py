@@ -1,0 +1,67 @@
+"""What goes into a walk, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import CodeType
+from typing import NamedTuple
+
+from torch import fx
+
+from .._base.paths import Key
+from .._dynamo.frame import Frame
+from .._dynamo.modules import Modules
+from .._layers.matching import LayerCall, Matcher, Operand
+from .._layers.regions import Region
+from .values import Loaded
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What Dynamo has made of a frame."""
+
+    frame: Frame
+    inputs: Mapping[Key, fx.Node]
+    # The inputs that 2.3 had too, as far as Dynamo's own account tells.
+    movable: frozenset[Key]
+    modules: Modules
+    regions: list[Region]
+    matcher: Matcher
+    # The ids of the modules that the frame is known to assign to.
+    assigned: frozenset[int] = frozenset()
+
+
+class Doubt(NamedTuple):
+    """Why the order may not be 2.3's, and where that showed."""
+
+    reason: str
+    code: CodeType
+    line: int
+    # So many touches came before, and are certain.
+    certain: int
+
+
+class SizeRead(NamedTuple):
+    tensor: fx.Node
+    axis: int
+    # The node that came last before the code asked.
+    after: fx.Node | None
+
+
+@dataclass(frozen=True)
+class WalkResult:
+    # In order, the first touch of each tensor, module and integer.
+    touches: Mapping[Key, Loaded]
+    # In the order of the loads that were used: a tensor's id, and the node that came last before.
+    loads: Mapping[int, fx.Node | None]
+    size_reads: tuple[SizeRead, ...]
+    calls: tuple[LayerCall, ...]
+    # For each node that takes the result of a call without nodes, all its operands as written.
+    operands: Mapping[fx.Node, tuple[Operand, ...]]
+    # The ids of the modules that the code assigns to, and of the tensors that it replaces.
+    changed: frozenset[int]
+    # Tensors whose size the code reads, and integers that it computes with.
+    measured: frozenset[Key]
+    doubt: Doubt | None
+    completed: bool

@@ -1,0 +1,106 @@
+"""Walk a frame, trying both ways at each branch that the walk cannot compute."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Mapping
+
+from .._base.paths import Key, local_path
+from .._dynamo.fakes import without_subclass_code
+from . import calls, rules
+from .machine import Machine
+from .result import Doubt, Trace, WalkResult
+from .state import Branch, Effort, Walk
+from .values import Ended, Function, Keywords, Lost, Raised, Tensor, Value
+
+MAX_ATTEMPTS = 16
+
+
+def walk(trace: Trace) -> WalkResult:
+    """The result of the attempt that fits the graph best."""
+    effort = Effort()
+    with without_subclass_code():
+        first = _attempt(trace, effort, {})
+        if assigned := {key for key in first.found.changed if key in first.heap.touches}:
+            # 2.3 too started again when it met such an assignment.
+            trace = dataclasses.replace(trace, assigned=frozenset(assigned))
+            first = _attempt(trace, effort, {})
+        attempts = [first]
+        untried = deque(_alternatives(first, 0))
+        while untried and len(attempts) < MAX_ATTEMPTS:
+            jumps = untried.popleft()
+            attempts.append(_attempt(trace, effort, jumps))
+            if _misfit(attempts[-1]) < min(map(_misfit, attempts[:-1])):
+                untried = deque(_alternatives(attempts[-1], len(jumps)))
+    best = min(attempts, key=_misfit)
+    for rival in attempts:
+        if _misfit(rival) == _misfit(best) and _order(rival) != _order(best):
+            ours, theirs = best.choices.jumps, rival.choices.jumps
+            code, line, _ = next(branch for branch in ours if ours[branch] != theirs.get(branch))
+            doubt = Doubt("a branch depends on code outside Python", code, line, 0)
+            best.found.doubt = best.found.doubt or doubt
+    return best.result()
+
+
+def _attempt(trace: Trace, effort: Effort, jumps: Mapping[Branch, bool]) -> Walk:
+    walk = Walk(trace, effort, jumps, calls.call)
+    try:
+        results = rules.graph_operation(walk, _run_frame(walk), {})
+        walk.found.completed = True
+        # Dynamo returns a tensor once, so the one that an Identity has passed on stands for all.
+        passed_on = [tensor for tensor in results if tensor.via is not None]
+        walk.found.note_use([], results)
+        walk.found.note_use([next(iter(reversed(trace.frame.graph.nodes)))], passed_on)
+    except Raised as raised:
+        walk.suspect(f"it seems to raise {raised.args[0].__name__}")
+    except Lost as lost:
+        walk.suspect(str(lost))
+    except Exception as error:  # A flaw of the walk may cost the order, and never the compilation.
+        walk.suspect(f"following it failed with {error!r}")
+    return walk
+
+
+def _run_frame(walk: Walk) -> list[Value]:
+    """The frame's result, or the tensors that are live at its graph break."""
+    frame = walk.trace.frame
+    variables = {name: walk.heap.load(v, local_path(name)) for name, v in frame.locals.items()}
+    # Dynamo renames the hidden argument of a comprehension.
+    variables |= {f".{name[8:]}": v for name, v in variables.items() if name.startswith("implicit")}
+    if (outer := frame.outer_arguments()) is not None:
+        rules.operands(walk, *(variables.get(name) for name in frame.code.co_freevars))
+        rules.enter_function(walk, [_first_argument(walk, variables)] if outer else [])
+    machine = Machine(walk, Function(frame.code, frame.globals), variables)
+    try:
+        return [machine.run()]
+    except Ended:
+        live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
+        return [value for value in live if isinstance(value, Tensor)]
+
+
+def _first_argument(walk: Walk, variables: Keywords) -> Value:
+    code = walk.trace.frame.code
+    if code.co_argcount:
+        return variables.get(code.co_varnames[0])
+    (rest,) = rules.operands(walk, variables[code.co_varnames[code.co_kwonlyargcount]])
+    first: Value = rest[0]
+    return first
+
+
+def _alternatives(walk: Walk, given: int) -> list[dict[Branch, bool]]:
+    """Choices that differ at one branch that the walk was not given, and where it can matter."""
+    made = list(walk.choices.jumps.items())
+    fits = walk.found.completed and not walk.cursor.mismatch
+    return [
+        dict([*made[:n], (branch, not jumps)])
+        for n, (branch, jumps) in enumerate(made)
+        if n >= given and (branch in walk.choices.early or not fits)
+    ]
+
+
+def _order(walk: Walk) -> list[Key]:
+    return [key for key in walk.heap.touches if key in walk.trace.inputs]
+
+
+def _misfit(walk: Walk) -> tuple[int, int, bool]:
+    return walk.cursor.mismatch, -len(_order(walk)), not walk.found.completed

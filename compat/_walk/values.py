@@ -1,0 +1,164 @@
+"""What the walk computes with.
+
+Constants stand for themselves, and built-in containers are private copies that hold these values,
+so Python's own operations can be applied to both without reaching any code of the user's.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NoReturn, TypeAlias
+
+import torch
+from torch import fx
+
+from .._base.paths import AccessPath
+from .._base.static import MISSING
+
+
+class Lost(Exception):
+    """The walk cannot go on. The message says why."""
+
+
+class Exhausted(Lost):
+    """The walk has used up its budget."""
+
+
+class Ended(Exception):
+    """The walk has reached the graph break that ended the trace."""
+
+
+class Raised(Exception):
+    """The walked code raises an exception of the class `args[0]`."""
+
+
+class Unknowable(Exception):
+    """The result of a built-in operation depends on a value that the walk does not have."""
+
+
+class Unknown:
+    """A value that the walk cannot compute. Whatever depends on it is unknown too."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise Unknowable
+
+    __eq__ = __hash__ = __bool__ = __str__ = __format__ = _refuse
+
+
+class Marker(enum.Enum):
+    # The interpreter's own filler on the stack, below or above a callable.
+    NULL = enum.auto()
+
+
+UNKNOWN = Unknown()
+NULL = Marker.NULL
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Loaded:
+    """A live value and the way to it. On the stack, it has not yet been touched."""
+
+    live: Any
+    path: AccessPath | None
+    # It was reached through a module, which made a tensor an attribute of 2.3's graph.
+    owned: bool
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    """A tensor or NumPy array. Each field may be unknown."""
+
+    node: fx.Node | None = None
+    example: object = None
+    origin: Loaded | None = None
+    # The number of the call that returned this and left no node, as Identity does.
+    via: int | None = None
+    # For a tensor that was loaded: the count of earlier loads, and the last node by then.
+    load: tuple[int, fx.Node | None] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Object:
+    """Any other object: a live one, or one that the walked code made."""
+
+    cls: type
+    live: Any = MISSING
+    path: AccessPath | None = None
+    owned: bool = False
+    # The list, tuple, dict or constant that an instance of such a subclass also is.
+    content: Any = MISSING
+    # What the walked code has assigned. The live object is never changed.
+    fields: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Cell:
+    value: Value = MISSING
+
+
+@dataclass(eq=False, slots=True)
+class Function:
+    code: CodeType
+    globals: dict[str, Any]
+    defaults: tuple[Value, ...] = ()
+    keyword_defaults: dict[str, Value] = field(default_factory=dict)
+    closure: tuple[Cell, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Bound:
+    """A method with its receiver, or a partial application."""
+
+    function: Value
+    args: tuple[Value, ...]
+    kwargs: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Stub:
+    """The walk's own version of a function. It gets the walk before its arguments."""
+
+    function: Callable[..., Value]
+
+
+@dataclass(eq=False, slots=True)
+class NativeMethod:
+    """A method that is not walked into. Its receiver is its first argument."""
+
+    name: str
+
+
+@dataclass(eq=False, slots=True)
+class Super:
+    after: type
+    receiver: Object
+
+
+CONSTANTS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes}
+CONSTANTS |= {range, CodeType, torch.Size, torch.dtype, torch.device, torch.layout}
+CONSTANTS |= {torch.memory_format, torch.finfo, torch.iinfo}
+CALLABLES = (Function, Bound, Stub, NativeMethod)
+
+Constant: TypeAlias = "bool | int | float | complex | str | bytes | range | torch.dtype | None"
+Container: TypeAlias = (
+    "list[Value] | tuple[Value, ...] | dict[Any, Value] | set[Any] | deque[Value]"
+)
+Value: TypeAlias = (
+    "Loaded | Tensor | Object | Function | Bound | Stub | NativeMethod | Super | Unknown | Marker"
+    " | Constant | Container | slice | Iterator[Value]"
+)
+Keywords: TypeAlias = "dict[str, Value]"
+
+
+def natively(function: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    """Apply one of Python's own operations to the walk's values."""
+    try:
+        return function(*args, **kwargs)
+    except (Unknowable, TypeError):
+        return UNKNOWN
+    except (LookupError, StopIteration, ValueError, ArithmeticError) as error:
+        raise Raised(type(error)) from None
