@@ -59,7 +59,8 @@ class Declaration:
         if self._outer is not None:
             return self._through_wrapper(path, len(self._outer))
         if static.is_a(self.target, nn.Module):
-            is_direct = not static.from_torch(static.class_attribute(type(self.target), "forward"))
+            forward = static.class_attribute(type(self.target), "forward")
+            is_direct = forward is nn.Module.forward or not static.from_torch(forward)
         else:
             is_function = type(self.target) is types.FunctionType and self.target is self.function
             is_direct = is_function and not static.from_torch(self.target)

@@ -48,11 +48,13 @@ class Modules:
         )
 
     def has_torch_forward(self, module: nn.Module) -> bool:
-        """Calling `forward` was a `call_method` node. Mirrors `UserMethodVariable.call_function`."""
-        home = static.home(static.class_attribute(type(module), "forward"))
+        """`forward` was a `call_method` node. Mirrors `UserMethodVariable.call_function`."""
+        forward = static.class_attribute(type(module), "forward")
+        home = static.home(forward)
         return (
             home.startswith("torch.nn.")
             and not home.startswith("torch.nn.parallel")
+            and forward is not nn.Module.forward
             and not self.is_unspecialised(module)
         )
 

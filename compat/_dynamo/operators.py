@@ -14,6 +14,7 @@ from torch.fx.node import Argument, Target
 from .examples import example_of
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._exit_autocast
+MODE_SWITCHES = (torch._C._set_grad_enabled, ENTER_AUTOCAST, EXIT_AUTOCAST)
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 DATA = "torch._C._autograd._get_data_attr"
 # Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.

@@ -22,6 +22,7 @@ from .values import (
     NativeMethod,
     Object,
     Raised,
+    Stub,
     Super,
     Tensor,
     Value,
@@ -37,6 +38,8 @@ def get(walk: Walk, target: Value, name: str) -> Value:
         receiver = target.receiver
         cls = receiver.live if inherits(receiver.cls, type) else receiver.cls
         return _bind(walk, class_attribute(cls, name, target.after), receiver, name)
+    if target is UNKNOWN and name in ("__enter__", "__exit__"):  # Such as `torch.no_grad()`.
+        return Stub(_switch_mode)
     if target is UNKNOWN or isinstance(target, CALLABLES):
         return UNKNOWN
     if not isinstance(target, Object):
@@ -54,6 +57,11 @@ def get(walk: Walk, target: Value, name: str) -> Value:
         if not hook or not inherits(raised.args[0], AttributeError):
             raise
     return walk.call(hook, [name])
+
+
+def _switch_mode(walk: Walk, *_: Value) -> Value:
+    walk.cursor.pass_mode_switch()
+    return UNKNOWN
 
 
 def _has_torch_forward(walk: Walk, target: Object) -> bool:

@@ -202,7 +202,9 @@ def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywor
     for base in (dict, list, collections.deque):
         if inherits(cls, base):
             made.content = base()
-    is_torch_object = inherits(cls, nn.Module) or class_attribute(cls, "__enter__") is not MISSING
+    # Of torch's layers, only activations are simple enough to be made here.
+    is_layer = inherits(cls, nn.Module) and static.home(cls) != "torch.nn.modules.activation"
+    is_torch_object = is_layer or class_attribute(cls, "__enter__") is not MISSING
     init = class_attribute(cls, "__init__")
     if (static.from_torch(cls) and is_torch_object) or (
         class_attribute(cls, "__new__") is not object.__new__ and made.content is MISSING

@@ -10,7 +10,7 @@ from torch import fx, nn
 from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of
 from .._dynamo.modules import forwarded_module, layer_key
-from .._dynamo.operators import old_spelling
+from .._dynamo.operators import MODE_SWITCHES, old_spelling
 from .._layers.regions import Region
 from .values import Tensor
 
@@ -33,7 +33,7 @@ class Cursor:
         self._open: dict[fx.Node, int] = {}
         self._targets: set[int] = set()
         self._final: fx.Node | None = None
-        self._reached = -1
+        self._nodes, self._reached = list(graph.nodes), -1
         self.latest: fx.Node | None = None
         self.claimed: list[fx.Node] = []
         self.misses = 0
@@ -75,6 +75,15 @@ class Cursor:
     def has_forward_call(self, module: nn.Module) -> bool:
         """This torch has itself made one node of a call of the module's `forward`."""
         return any(node.target == "forward" for node in self._waiting[layer_key(module)])
+
+    def pass_mode_switch(self) -> None:
+        """A `with` block starts or ends. If the next node switches a mode, it is that one's."""
+        for position in range(self._reached + 1, len(self._nodes)):
+            node = self._nodes[position]
+            if node.target in MODE_SWITCHES:
+                self._reached, self.latest = position, node
+            if node.target in MODE_SWITCHES or node in self._open:
+                return
 
     def claim(
         self, name: Hashable, operands: Iterable[Tensor] = (), index: object = None

@@ -34,7 +34,7 @@ def call(walk: Walk, module: Object, /, *args: Value, **kwargs: Value) -> Value:
     node = walk.cursor.claim(layer_key(module.live))
     if node is None:
         before = walk.cursor.latest
-        result = _inline(walk, module, args, kwargs)
+        result = rules.operand(walk, _inline(walk, module, args, kwargs))
         if not operands or result is not operands[0]:
             return result
         number, given = len(walk.found.calls), operands[0]
