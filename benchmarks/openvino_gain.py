@@ -23,7 +23,7 @@ def work(how, batch):
     import torch
 
     sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
-    from nets import conv_bn
+    from small_models import conv_bn
 
     backend, options = "openvino", None
     if how != "bare":

@@ -82,7 +82,8 @@ class Compiler:
             with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
                 return backend(*positional, **full)
 
-        return self._compile(backend, call, gm, example_inputs)
+        with guards.withdrawing_requests():
+            return self._compile(backend, call, gm, example_inputs)
 
     def _compile(
         self, backend: Code, call: Callable[..., object], gm: fx.GraphModule, examples: list[object]

@@ -1,7 +1,7 @@
 """FX's `fuse` looks for `call_module` nodes, which torch 2.5 and later no longer make."""
 
 import torch
-from nets import conv_bn
+from small_models import conv_bn
 from torch.fx.experimental.optimization import fuse
 
 from compat.backend import wrap

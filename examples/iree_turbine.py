@@ -4,7 +4,7 @@ pip install 'numpy<2' iree-turbine==2.3.0 iree-compiler==20240410.859 iree-runti
 """
 
 import torch
-from nets import AttentionBlock, scale
+from small_models import AttentionBlock, scale
 
 from compat.backend import turbine_cpu
 

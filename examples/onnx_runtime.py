@@ -9,7 +9,7 @@ import io
 import onnx
 import onnxruntime
 import torch
-from nets import conv_bn, scale
+from small_models import conv_bn, scale
 
 from compat.backend import wrap
 

@@ -4,7 +4,7 @@ OPENVINO_TELEMETRY_OPTOUT=1, after: pip install 'numpy<2' openvino==2024.2.0
 """
 
 import torch
-from nets import conv_bn
+from small_models import conv_bn
 from openvino.frontend.pytorch.torchdynamo import execute
 
 from compat.backend import wrap

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from nets import AttentionBlock, conv_bn, scale
+from small_models import AttentionBlock, conv_bn, scale
 from support import ROOT, TORCH, check, python
 
 from compat.backend import wrap

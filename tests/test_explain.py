@@ -6,7 +6,7 @@ from support import TORCH, check, reordered, since, tensors
 from torch import nn
 
 import compat
-from compat._order import state
+from compat._walk import state
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.utils import parametrize
 
-from compat._order import state
-from compat._planning import folding
+from compat._walk import state
+from compat._walk.stubs import modules
 from compat.backend import wrap
 from compat.errors import CompatWarning
 
@@ -120,8 +120,8 @@ def test_side_effects_inside_a_layer_are_not_repeated(spy):
 
 @since(5)
 def test_wrongly_guessed_arguments_are_not_believed(monkeypatch, spy):
-    proposal = folding.Folder._proposal
-    monkeypatch.setattr(folding.Folder, "_proposal", lambda *a: (proposal(*a)[0][::-1], {}))
+    seen = modules._arguments
+    monkeypatch.setattr(modules, "_arguments", lambda *a: (seen(*a)[0][::-1], {}))
     check(Attends(), wrap(spy, strict=True), *tensors(2))
     assert spy.layers == ["MultiheadAttention", "KLDivLoss"]
 

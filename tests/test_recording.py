@@ -12,8 +12,8 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
 import compat
-from compat import _recording
-from compat._order import state
+from compat._recording import file as recording_file
+from compat._walk import state
 from compat.backend import wrap
 from compat.errors import CompatWarning, RecordingError
 from compat.testing import record, verify
@@ -155,7 +155,7 @@ TEXT = STORED.read_text(encoding="utf-8") if STORED.exists() else ""
 )
 def test_the_way_a_file_is_saved_changes_nothing(tmp_path, save):
     (path := tmp_path / "saved.json").write_bytes(save())
-    assert _recording.read(path) == _recording.read(STORED)
+    assert recording_file.read(path) == recording_file.read(STORED)
 
 
 BAD = {
@@ -164,8 +164,8 @@ BAD = {
     "truncated": lambda: TEXT[: len(TEXT) // 2].encode(),
     "is truncated": lambda: TEXT.encode().partition("ö".encode())[0] + b"\xc3",
     "merge conflict at line 2": lambda: TEXT.replace("\n", "\n<<<<<<< HEAD\n", 1).encode(),
-    "newer format version 2.*Upgrade": lambda: TEXT.replace(
-        '"version": 1', '"version": 2'
+    "newer format version 3.*Upgrade": lambda: TEXT.replace(
+        '"version": 1', '"version": 3'
     ).encode(),
     "'1' is not a format version": lambda: TEXT.replace('"version": 1', '"version": "1"').encode(),
     "not a recording": lambda: b"[1, 2]",
@@ -175,7 +175,7 @@ BAD = {
     "'tensor' in .* is not a kind": lambda: TEXT.replace('"argument"', '"tensor"').encode(),
     "lists an input twice": lambda: TEXT.replace("L_y_", "L_x_").encode(),
     "same key twice": lambda: TEXT.replace('"version": 1', '"version": 1, "version": 1').encode(),
-    "size limit": lambda: b" " * (_recording.MAX_BYTES + 1),
+    "size limit": lambda: b" " * (recording_file.MAX_BYTES + 1),
     "nesting limit": lambda: b"[" * 1_000_000,
 }
 

@@ -12,7 +12,7 @@ import torch
 from support import REORDERED, Spy, check, reordered, since, tensors
 from torch._dynamo.exc import BackendCompilerFailed
 
-from compat._order import decode, state
+from compat._walk import decode, state
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 
@@ -231,14 +231,14 @@ def test_a_branch_that_the_graph_does_not_reveal_is_reported(spy):
 
 
 @pytest.mark.parametrize(
-    "moved", ["compat._planning.survey.current_frame", "compat._planning.survey.describe"]
+    "moved", ["compat._analysis.analyse.current_frame", "compat._analysis.analyse.describe"]
 )
 def test_moved_internals_cost_only_the_convention(monkeypatch, spy, moved):
     def missing(*args):
         raise ImportError("cannot import name 'InstructionTranslator'")
 
     monkeypatch.setattr(moved, missing)
-    with pytest.warns(CompatWarning, match=r"reordered .*line \d+.*InstructionTranslator.*Upgrade"):
+    with pytest.warns(CompatWarning, match=r"reordered .*line \d+.*InstructionTranslator.*report"):
         check(reordered, wrap(spy), *tensors(3))
     assert spy.names == ["L_x_", "L_y_", "L_z_"]
 

@@ -127,12 +127,14 @@ def drop_arguments(gm: fx.GraphModule) -> None:
 
 
 def _forget_tensors(context: Any) -> None:
-    """`swap_tensors` refuses a tensor that anything refers to weakly."""
+    """`swap_tensors` refuses a tensor that anything refers to weakly.
+
+    The table of storages must be left alone: emptying it revives dead ones, and crashes torch 2.8.
+    """
     context.tensor_to_context.clear()
     converter = context.fake_mode.fake_tensor_converter.meta_converter
     if hasattr(converter, "describer"):
         converter.describer.lookup_tensor.clear()
-        converter.describer.lookup_storage.clear()
 
 
 def release_tensors(backend: object, gm: fx.GraphModule) -> None:

@@ -6,9 +6,11 @@ guard here tells one model from another while a trace can be shared. The adapter
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import sys
 import weakref
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -25,6 +27,9 @@ from .frame import Frame, filters_guards
 from .modules import FORWARD_HOOKS
 from .release import RELEASE
 from .sources import Source, attribute_source
+
+# The symbols of the floats that compat has asked Dynamo to trace as constants.
+_requested: set[str] = set()
 
 
 @dataclass
@@ -102,8 +107,15 @@ def _guard(source: Source, kind: str) -> None:
 def can_specialise(node: fx.Node) -> bool:
     """Dynamo could trace again with this float input as a constant, which makes calls cheaper."""
     symbol = _float_symbol(node)
+    # FX would write a negative constant there as `-2.0 ** x`.
+    is_base = any(
+        user.target is operator.pow and user.args[0] is item
+        for item in node.users
+        for user in item.users
+    )
     return (
         symbol is not None
+        and not is_base
         and all(user.target == "item" for user in node.users)
         and not symbolic_convert.TensorifyState.should_specialize(symbol)
     )
@@ -119,9 +131,24 @@ def may_restart() -> bool:
 def restart_with_constants(frame: Frame, floats: Iterable[tuple[str, fx.Node]]) -> NoReturn:
     """Ask for constants in the way that AOTAutograd does. The floats are given by path."""
     for path, node in floats:
-        symbolic_convert.TensorifyState.specialize(str(_float_symbol(node)))
+        _requested.add(symbol := str(_float_symbol(node)))
+        symbolic_convert.TensorifyState.specialize(symbol)
         _remember(frame, {path: hint(example_of(node).item_memo)})
     raise exc.TensorifyScalarRestartAnalysis(restart_reason="compat makes floats constants")
+
+
+@contextlib.contextmanager
+def withdrawing_requests() -> Iterator[None]:
+    """Around a compilation. Dynamo would apply a request to every later one, of any backend."""
+    is_restarting = False
+    try:
+        yield
+    except exc.RestartAnalysis:
+        is_restarting = True
+        raise
+    finally:
+        while _requested and not is_restarting:
+            symbolic_convert.TensorifyState.force_specializations.discard(_requested.pop())
 
 
 def _float_symbol(node: fx.Node) -> str | None:

@@ -11,7 +11,7 @@ from .._analysis.result import AnalysedInput, Analysis
 from .._dynamo import guards
 from .._dynamo.examples import expression, hint
 from .._options import Options
-from .._rewrite.passes.numbers import SubstituteNumbers
+from .._rewrite.passes.numbers import SubstituteNumbers, evaluate
 from .._walk.rules import is_fixed_integer
 from .problems import Problem
 
@@ -27,6 +27,7 @@ class Numbers:
     symbols: tuple[torch.SymInt, ...] = ()
     values: Mapping[str, Hashable] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
+    has_work: bool = False
 
     @property
     def dropped(self) -> set[str]:
@@ -37,7 +38,7 @@ class Numbers:
 def plan_numbers(
     analysis: Analysis, options: Options, of_layers: frozenset[str], fixed: frozenset[Hashable]
 ) -> Numbers:
-    """`of_layers` names the floats that restored layers read. `fixed` has their weights' symbols."""
+    """`of_layers` names the floats that restored layers read. `fixed` has weights' symbols."""
     assert analysis.frame is not None
     history = guards.history_of(analysis.frame)
     integers: dict[str, int] = {}
@@ -63,7 +64,10 @@ def plan_numbers(
                 text = f"{path} stays an input, because it keeps changing. Make it a tensor"
                 problems.append(Problem(f"{text}, or pass floats='inputs'", is_strict=False))
     rewrite = SubstituteNumbers(integers, repeats)
-    return Numbers(rewrite, tuple(floats), tuple(symbols), values, tuple(problems))
+    # A float that Dynamo has made a constant itself leaves its arithmetic in the graph.
+    is_left = options.floats == "constants" and evaluate(analysis.gm.graph, {}, {})
+    has_work = bool(floats or integers or repeats or (is_left and options.order != "native"))
+    return Numbers(rewrite, tuple(floats), tuple(symbols), values, tuple(problems), has_work)
 
 
 def _was_constant(one: AnalysedInput) -> bool:

@@ -76,7 +76,7 @@ def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -
     if arranged.pin and arranged.pin.weights and "pinned weights" not in skipped:
         pinned = OrderMembers(arranged.pin.weights)
 
-    rewrites: list[Rewrite | None] = [numbers.rewrite if numbers.dropped else None]
+    rewrites: list[Rewrite | None] = [numbers.rewrite if numbers.has_work else None]
     rewrites += [folds.identities, folds.layers, translate, sizes, attributes, pinned, metadata]
     held = dict.fromkeys([*weights.held, *folds.weights])
     layout = Layout(

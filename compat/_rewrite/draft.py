@@ -49,7 +49,7 @@ class Draft:
         self.names: dict[int, str] = {}
         self.member_ranks: dict[object, int] = {}
         self.translated: list[str] = []
-        self.meta: dict[str, object] = {TRANSLATED: self.translated}
+        self.meta: dict[str, object] = {}
         self.examples = {name: example_of(node) for name, node in nodes.items()}
         self.targets = {name: node.target for name, node in nodes.items()}
         self._before = dict(zip(list(nodes)[1:], nodes, strict=False))

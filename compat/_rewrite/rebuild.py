@@ -10,7 +10,7 @@ from torch import fx
 
 from .._dynamo import graphs
 from .._dynamo.inputs import placeholders
-from .draft import Draft, Holdings, Topic
+from .draft import TRANSLATED, Draft, Holdings, Topic
 from .layout import Layout
 
 # The key of `node.meta` under which a placeholder has its `Input`.
@@ -48,6 +48,8 @@ def rebuild(gm: fx.GraphModule, layout: Layout, held: Holdings) -> fx.GraphModul
     _keep_sizes_apart(draft.graph)
     result = graphs.new_module(gm, draft.graph, draft.members, draft.member_ranks)
     result.meta.update(draft.meta)
+    if draft.translated:
+        result.meta[TRANSLATED] = draft.translated
     return result
 
 

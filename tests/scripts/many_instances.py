@@ -40,4 +40,10 @@ for is_in_a_list in [False] * 3 + [True] * 2:
         one_round(weights, is_in_a_list)
         torch._dynamo.reset()
         gc.collect()
+for _ in range(4):  # A second model with a dynamic batch size is compiled in a context of ours.
+    first, second = Net(), Net()
+    for model, batch in ((first, 2), (first, 5), (second, 3)):
+        torch.compile(model, backend=wrap("aot_eager"))(torch.randn(batch, 4)).sum().backward()
+    torch._dynamo.reset()
+    gc.collect()
 print("survived")

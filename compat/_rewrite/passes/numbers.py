@@ -12,6 +12,7 @@ from torch import fx
 
 from ..._dynamo.examples import example_of, is_scalar
 from ..._dynamo.inputs import placeholders
+from ..._dynamo.operators import name_of
 from ..draft import Draft, Holdings, Topic, replace_uses
 
 
@@ -40,13 +41,13 @@ def evaluate(
 ) -> dict[str, float]:
     """The given integers, and the value of each node that computes a number from constants."""
     known: dict[str, float] = dict(integers)
-    for node in graph.nodes if floats or integers else ():
+    for node in graph.nodes:
         operands = node.all_input_nodes
         if node.op == "call_method" and node.target == "item" and operands[0].name in floats:
             known[node.name] = floats[operands[0].name]
         elif (
             node.op == "call_function"
-            and operands
+            and (operands or name_of(node).startswith(("operator.", "math.")))
             and all(operand.name in known for operand in operands)
             and is_scalar(node)
         ):

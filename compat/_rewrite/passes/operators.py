@@ -52,9 +52,15 @@ def translatable(graph: fx.Graph) -> list[str]:
             effects = effects or Effects(graph)
             if _is_like_detach(node, effects):
                 found.append(node.name)
-        elif operators.old_spelling(node) or (name == operators.USAGE_LOG and not node.users):
+        elif operators.old_spelling(node) or _is_dead(node):
             found.append(node.name)
     return found
+
+
+def _is_dead(node: fx.Node) -> bool:
+    """torch 2.5 also leaves a node for each time that attention asks for `is_nested`."""
+    is_question = node.target is getattr and node.args[1] == "is_nested"
+    return not node.users and (is_question or operators.name_of(node) == operators.USAGE_LOG)
 
 
 def _is_like_detach(node: fx.Node, effects: Effects) -> bool:
