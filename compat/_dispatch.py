@@ -16,8 +16,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch import fx, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._base import static
@@ -42,8 +41,8 @@ _REPLACED = (
     "pass weights='inputs'"
 )
 _NOT_FOUND = (
-    "weights stay inputs, because the graph is called with others than it was compiled for, and not "
-    "by the compiled function. Pass weights='inputs' to accept that"
+    "weights stay inputs, because the graph is called with others than it was compiled for, and "
+    "not by the compiled function. Pass weights='inputs' to accept that"
 )
 _MANY_FLOATS = (
     f"{{}} has had {MAX_FLOAT_VALUES} values, each compiled as a constant, so further ones run "
@@ -251,7 +250,11 @@ def _rehearse(entry: _Entry, args: Arguments) -> object:
     """Dynamo's trial call has copies of the weights, and must leave the real ones as they were."""
     before = [(weight.data, weight.data.clone()) for weight in entry.held]
     try:
-        return tree_map_only(torch.Tensor, torch.clone, entry.run(args))
+        return fx.node.map_aggregate(entry.run(args), _cloned)
     finally:
         for tensor, values in before:
             tensor.copy_(values)
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value

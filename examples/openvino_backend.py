@@ -4,8 +4,8 @@ OPENVINO_TELEMETRY_OPTOUT=1, after: pip install 'numpy<2' openvino==2024.2.0
 """
 
 import torch
-from small_models import conv_bn
 from openvino.frontend.pytorch.torchdynamo import execute
+from small_models import conv_bn
 
 from compat.backend import wrap
 

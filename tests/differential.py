@@ -56,7 +56,11 @@ def observe(net_class, steps, backend=None, decorate=wrap):
         result = compiled[index](torch.randn(batch, 3, 4), torch.randn(batch, 3, 4))
         assert runs or not backend, f"the backend's code did not run in step {step}"
         result.tanh().mean().backward()
-        gradients = {name: weight.grad for name, weight in model.named_parameters()}
+        # AOTAutograd gives zeros where eager gives no gradient.
+        gradients = {
+            name: torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for name, weight in model.named_parameters()
+        }
         torch.optim.SGD(model.parameters(), lr=0.01).step()
         assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
         states = [{k: v.clone() for k, v in net.state_dict().items()} for net in models]

@@ -81,3 +81,40 @@ def python(*args, cwd=None, path=(), fails=False, **env):
     )
     assert bool(done.returncode) == fails, done.stdout + done.stderr
     return done.stdout + done.stderr * fails
+
+
+def needs_setting(name):
+    return pytest.mark.skipif(not hasattr(torch._dynamo.config, name), reason=f"no {name}")
+
+
+class Chain(torch.nn.Module):
+    """A module of the user's that calls the given layers in turn."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(layers)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x * 2
+
+
+class Counter:
+    """Counts compilations and calls of the compiled code. Unlike a Spy, it keeps no model alive."""
+
+    def __init__(self, name="eager"):
+        self.backend, self.compiles, self.calls = torch._dynamo.lookup_backend(name), 0, 0
+
+    def __call__(self, gm, example_inputs):
+        self.compiles += 1
+        compiled = self.backend(gm, example_inputs)
+
+        def run(*args):
+            self.calls += 1
+            return compiled(*args)
+
+        return run
+
+
+either_backend = pytest.mark.parametrize("name", ["eager", "aot_eager"])

@@ -15,9 +15,6 @@ KNOWN = {
     "dynamic/float_across_break": (6, 99, {"outputs"}),
     "layers/updates_state_in_place": (5, 99, {"outputs"}),
     "layers/recurrent_cells": (5, 5, {"layers", "names"}),
-    "constructs/without_source": (13, 99, {"names"}),
-    "constructs/many_variables": (13, 99, {"names"}),
-    "functions/no_source_file": (13, 99, {"names"}),
 }
 PROGRAMS = [
     f"{suite}/{name}"

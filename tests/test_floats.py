@@ -29,8 +29,10 @@ class Scaled(nn.Module):
 def test_each_value_compiles_once(spy, dynamic):
     for s in (1.5, 2.5, 3.5, 2.5, 1.5):
         check(scale, wrap(spy), torch.ones(1), s, dynamic=dynamic)
-    assert (len(spy.graphs), spy.calls) == (3, 5)
-    _, product, _ = spy.graphs[-1].graph.nodes
+    # Dynamo's trace for any value takes over from its first one, which had 1.5 built in.
+    assert len(spy.graphs) in (3, 4)
+    assert spy.calls == 5
+    _, product, _ = spy.graphs[2].graph.nodes
     assert product.args[1] == 1.75
 
 
@@ -106,8 +108,8 @@ def test_without_guards_on_modules_the_closure_checks(spy):
     model, (x,) = Scaled(), tensors(1)
     compiled = check(model, wrap(spy), x, dynamic=True, options=options)
     model.s = 2.5
-    with pytest.warns(CompatWarning, match="other weights or floats"):
-        torch.testing.assert_close(compiled(x), model(x))
+    torch.testing.assert_close(compiled(x), model(x))
+    assert spy.calls == 2
 
 
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
@@ -117,3 +119,38 @@ def test_an_integer_that_passes_through_zero_and_one(name):
 
     for n in (0, 1, 2, 3, 1, 0):
         check(fn, wrap(name), torch.ones(3), n, dynamic=True, fullgraph=True)
+
+
+@since(6)
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_more_values_than_dynamo_would_trace(spy, dynamic):
+    for step in range(12):
+        check(scale, wrap(spy), torch.ones(1), step + 0.5, dynamic=dynamic)
+    assert spy.calls == 12
+
+
+@since(8)
+def test_a_float_that_never_repeats_stops_compiling_and_says_so(spy):
+    with pytest.warns(CompatWarning, match="s has had 32 values"):
+        for step in range(40):
+            check(scale, wrap(spy, strict=True), torch.ones(1), step + 0.5)
+    assert len(spy.graphs) == 33
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+@since(6)
+def test_a_negative_base_of_a_power(name, dynamic):
+    def fn(x, base):
+        return base**x + (base - 5) ** x
+
+    for base in (8.0, -2.0) if dynamic is None else (-2.0, 8.0, -3.0):
+        if dynamic is None or TORCH >= (2, 8):
+            check(fn, wrap(name), torch.arange(4.0), base, dynamic=dynamic)
+
+
+@since(8)
+def test_asking_for_constants_does_not_reach_other_backends(spy):
+    check(scale, wrap(Spy()), torch.ones(1), 1.5, dynamic=True)
+    check(lambda x, s: x * s, spy, torch.ones(1), 1.5, dynamic=True)
+    assert len(spy.names) == 2

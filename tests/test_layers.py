@@ -62,12 +62,13 @@ def test_identity_feeds_only_the_uses_of_its_result(spy):
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
 @pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
 def test_hooks_run_once(spy, kind):
-    model, calls = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), []
+    model, calls = nn.Sequential(nn.Linear(4, 4), Calls(torch.relu)), []
     getattr(model[0], f"register_{kind}_hook")(lambda *args: calls.append(kind))
     torch.compile(Calls(model), backend=wrap(spy))(
         torch.randn(4, requires_grad=True)
     ).sum().backward()
     assert calls == [kind]
+    assert spy.calls
 
 
 def test_a_hook_that_changes_the_result_changes_it_once(spy):

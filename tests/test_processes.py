@@ -4,10 +4,11 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, python, since
+from support import ROOT, TORCH, python, since
 
 pytestmark = pytest.mark.slow
 SCRIPTS = ROOT / "tests" / "scripts"
+SAVED = ROOT / "tests" / "stored" / f"aot-compile-torch-2.{TORCH[1]}.bin"
 
 
 def both_ranks(kind, tmp_path):
@@ -29,7 +30,9 @@ def test_ddp_with_its_graph_splitter(tmp_path):
 @since(7)
 def test_fsdp2(tmp_path):
     first, second = both_ranks("fsdp", tmp_path)
+    # FSDP's hooks break the graph around each block, whose weight and bias are inputs.
     assert first == second
+    assert {tuple(graph) for graph in first} == {(3, 0)}
 
 
 @since(4)  # 2.3 itself overlooks the replaced layer.
@@ -54,3 +57,8 @@ def test_aot_compile(tmp_path):
     )
     assert saving.splitlines()[0] == "['L_y_', 'L_x_']"
     assert saving.splitlines()[-1] == loading.strip() == "right"
+
+
+@pytest.mark.skipif(not SAVED.exists(), reason="1.0.0 saved no code on this torch")
+def test_code_that_the_first_release_saved_still_runs():
+    assert python(SCRIPTS / "stored.py", "load", SAVED.parent).strip() == "right"

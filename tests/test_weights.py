@@ -276,8 +276,8 @@ def test_without_guards_on_modules_the_closure_checks(spy, x):
     options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
     compiled = check(fn, wrap(spy), [first := Net().eval()], x, options=options)
     first.fc.weight = nn.Parameter(torch.randn(4, 4))
-    with pytest.warns(CompatWarning, match="other weights or floats"):
-        torch.testing.assert_close(compiled([first], x), first(x))
+    torch.testing.assert_close(compiled([first], x), first(x))
+    assert spy.calls == 2
 
 
 @since(5)

@@ -11,7 +11,7 @@ import weakref
 import pytest
 import torch
 import wrapt
-from support import REORDERED, TORCH, Spy, check, python, reordered, since, tensors
+from support import REORDERED, ROOT, TORCH, Spy, check, python, reordered, since, tensors
 from torch._dynamo.exc import BackendCompilerFailed
 
 import compat.backend
@@ -377,17 +377,9 @@ def test_the_defaults_change_nothing_on_the_reference(spy):
 
 
 @since(4)
-def test_nothing_of_torchs_is_changed(spy):
-    def state():
-        holders = [torch.fx.Graph, torch.fx.GraphModule, torch.nn.Module, torch.nn.Linear]
-        holders += [torch._dynamo.output_graph.OutputGraph, torch._dynamo.guards.GuardBuilder]
-        return torch._dynamo.config.get_config_copy(), [dict(vars(one)) for one in holders]
-
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4))
-    check(model, spy, *tensors(1))
-    before = state()
-    check(model, wrap(spy), *tensors(1))
-    assert state() == before
+@pytest.mark.slow
+def test_nothing_of_torchs_is_changed():
+    assert python(ROOT / "tests" / "scripts" / "unchanged.py").strip() == "[]"
 
 
 @pytest.mark.parametrize(
@@ -405,3 +397,14 @@ def test_nothing_of_torchs_is_changed(spy):
 def test_versions(version, is_reference, numbers_calls):
     release = release_of(version)
     assert (release.is_reference, release.numbers_calls) == (is_reference, numbers_calls)
+
+
+def test_a_wrapper_that_the_first_release_pickled_still_works():
+    """It is wrap("eager", order="signature", strict=True, pins="recordings/format-1.json")."""
+    backend = pickle.loads((ROOT / "tests" / "stored" / "wrapper.pickle").read_bytes())
+    pins = ROOT / "tests" / "recordings" / "format-1.json"
+    assert backend == wrap("eager", order="signature", strict=True, pins=pins)
+    with compat.watch() as report:
+        check(reordered, backend, *tensors(3))
+    positions = {row.path: row.backend_position for row in report.graphs[0].rows}
+    assert (report.graphs[0].order, positions) == ("pinned", {"z": 0, "x": 1, "y": 2})

@@ -42,18 +42,14 @@ class SavedContext:
         self._compile_id = CompileContext.current_compile_id()
         self._examples = [_kept(value, context) for value in example_inputs]
         self._arguments = [_emptied(node.meta.get("grapharg")) for node in placeholders(gm.graph)]
-        # DDP's splitter gives fake examples, and its own mode and settings with them.
-        self._split = {}
-        if any_fake(example_inputs):
-            names = ("fake_mode", "fakify_first_call", "ddp_optimizer_ctx")
-            self._split = {name: vars(context)[name] for name in names if name in vars(context)}
+        # DDP's splitter gives fake examples, which work only in their own mode.
+        self._fake_mode = context.fake_mode if any_fake(example_inputs) else None
 
     def run(
         self, gm: fx.GraphModule, args: Sequence[object], work: Callable[[list[object]], Result]
     ) -> Result:
         """Call `work` with example inputs that are made from the arguments of a call."""
-        context = TracingContext(FakeTensorMode(shape_env=self._shape_env))
-        vars(context).update(self._split, fakify_first_call=False)
+        context = TracingContext(self._fake_mode or FakeTensorMode(shape_env=self._shape_env))
         examples = []
         for kept, value in zip(self._examples, args, strict=True):
             if isinstance(kept, _TensorExample) and isinstance(value, torch.Tensor):

@@ -12,6 +12,10 @@ from typing import Any
 from torch import fx
 from torch._dynamo.utils import orig_code_map
 
+from .._base.static import from_torch
+
+_WRAPPERS = "torch._dynamo.external_utils"
+
 
 @dataclass(frozen=True, eq=False)
 class Frame:
@@ -36,8 +40,19 @@ class Frame:
     @property
     def forwards_to(self) -> object:
         """The callable that was compiled, if this frame is only Dynamo's wrapper around it."""
-        is_wrapper = self.globals.get("__name__") == "torch._dynamo.external_utils"
-        return self.locals.get("fn") if is_wrapper else None
+        target = self.locals.get("fn") if self.globals.get("__name__") == _WRAPPERS else None
+        while type(target) is FunctionType and target.__globals__.get("__name__") == _WRAPPERS:
+            if target.__code__.co_freevars != ("fn",):
+                break
+            target = inspect.getclosurevars(target).nonlocals["fn"]  # As `wrap_top_frame` adds.
+        return target
+
+    def wraps_needlessly(self, code: CodeType) -> bool:
+        """This is Dynamo's wrapper around that code, which 2.3 would have traced directly."""
+        target = self.forwards_to
+        if type(target) is not FunctionType or target.__code__ is not code:
+            return False
+        return has_source_file(target) and not from_torch(target)
 
     def outer_arguments(self) -> tuple[object, ...] | None:
         """The positional arguments, if 2.3 would have traced this call from a wrapper.

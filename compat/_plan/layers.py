@@ -99,9 +99,7 @@ def _work(analysis: Analysis) -> Iterator[tuple[Region, LayerCall | None]]:
         region = tagged.get(layers.matcher.counterpart(nodes[-1])) if nodes else None  # type: ignore[arg-type]
         if region and region.layer is call.region.layer:
             known[region] = call
-        elif nodes and call.is_method and analysis.is_whole:
-            yield call.region, call
-        elif not nodes and not has_layers and _belongs_here(call, analysis):
+        elif (nodes and call.is_method and analysis.is_whole) or (not nodes and not has_layers and _belongs_here(call, analysis)):
             yield call.region, call
     yield from ((region, known.get(region)) for region in layers.regions)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container
 from dataclasses import dataclass, field
 
@@ -44,6 +45,8 @@ class Plan:
 def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -> Plan:
     """`skipped` has the rewrites that have failed. Raises RewriteFailed for another."""
     weights, folds, numbers = _choose_holdings(analysis, options, skipped)
+    if "weights" in skipped:
+        options = dataclasses.replace(options, weights="inputs")
     gone = numbers.dropped | {one.node.name for one in weights.held}
     changes_body = options.order != "native" and not RELEASE.is_reference
     sizes = translate = attributes = metadata = None
@@ -55,7 +58,7 @@ def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -
     if changes_body and "operators" not in skipped:
         with blaming("operators"):
             translate = operators.TranslateOperators() if operators.has_work(analysis.gm) else None
-    if analysis.can_guard and options.weights != "inputs" and "weights" not in skipped:
+    if analysis.can_guard and options.weights != "inputs":
         with blaming("weights"):
             attributes = attach(analysis, weights.held, folds.written)
     if (weights.held or folds.held) and "metadata" not in skipped:

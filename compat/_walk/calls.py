@@ -170,8 +170,9 @@ def _read_function(walk: Walk, callee: Object) -> Function:
 
 
 def _enter(walk: Walk, function: Function, args: Sequence[Value], kwargs: Keywords) -> Value:
-    rules.enter_function(walk, args)
     code = function.code
+    if len(walk.frames) > 1 or not walk.trace.frame.wraps_needlessly(code):
+        rules.enter_function(walk, args)
     count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     positional, rest = code.co_varnames[:count], iter(code.co_varnames[named:])
     by_name = code.co_varnames[code.co_posonlyargcount : named]

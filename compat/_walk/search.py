@@ -67,6 +67,8 @@ def _run_frame(walk: Walk) -> list[Value]:
     variables = {name: walk.heap.load(v, local_path(name)) for name, v in frame.locals.items()}
     # Dynamo renames the hidden argument of a comprehension.
     variables |= {f".{name[8:]}": v for name, v in variables.items() if name.startswith("implicit")}
+    if frame.forwards_to is not None:
+        variables["fn"] = walk.heap.load(frame.forwards_to, local_path("fn"))
     if (outer := frame.outer_arguments()) is not None:
         rules.operands(walk, *(variables.get(name) for name in frame.code.co_freevars))
         rules.enter_function(walk, [_first_argument(walk, variables)] if outer else [])

@@ -14,10 +14,19 @@ from compat.backend import wrap
 from compat.errors import CompatWarning
 
 
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(600, 600)
+
+    def forward(self, x):
+        return self.fc(x) * 0.5
+
+
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(600, 600) for _ in range(3))
+        self.layers = nn.ModuleList(Block() for _ in range(3))
         self.act = nn.Sequential(nn.Tanh(), nn.Identity())
 
     def forward(self, x, y):
@@ -49,7 +58,7 @@ warnings.simplefilter("error", CompatWarning)
 minute = datetime.timedelta(minutes=1)
 dist.init_process_group("gloo", f"file://{store}", minute, world_size=2, rank=int(rank))
 graphs = []
-for backend in (noting, "aot_eager"):
+for backend in (noting, "aot_eager", "aot_eager"):  # The last is a second model on one trace.
     torch.manual_seed(0)
     model = Net()
     model, reference = distribute(copy.deepcopy(model)), distribute(model)

@@ -1,0 +1,232 @@
+"""The graph's body: the order of its weights, its sizes and its operators."""
+
+import operator
+
+import pytest
+import torch
+from support import TORCH, Spy, check, either_backend, needs_setting, since, tensors
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import checkpoint
+
+import compat.testing
+from compat.backend import inputs, wrap
+
+close = torch.testing.assert_close
+
+
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.scale = (
+            nn.Parameter(torch.tensor([3.0])),
+            nn.Parameter(torch.tensor([2.0])),
+        )
+
+    def forward(self, x):
+        return self.scale * (x + self.shift)
+
+
+def test_aot_autograd_passes_weights_in_the_order_of_loading():
+    def forward(gm, example_inputs):
+        def kernel(scale, shift, x):
+            assert (scale.item(), shift.item(), x.item()) == (2, 3, 8)
+            return gm(scale, shift, x)
+
+        return kernel
+
+    def backward(gm, example_inputs):
+        return lambda *args: gradients.extend(results := gm(*args)) or results
+
+    gradients, model = [], Affine()
+    compiled = torch.compile(
+        model, backend=wrap(aot_autograd(fw_compiler=forward, bw_compiler=backward))
+    )
+    result = compiled(torch.tensor([8.0]))
+    result.backward()
+    assert [result.item(), *(one.item() for one in gradients[:2])] == [22, 11, 2]
+    assert (model.scale.grad.item(), model.shift.grad.item()) == (11, 2)
+
+
+def test_buffers_and_children_are_listed_as_on_the_reference(spy):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.outer = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.register_buffer("mean", torch.randn(4))
+            self.register_buffer("std", torch.randn(4))
+
+        def forward(self, x):
+            return self.outer(self.std * (self.inner(x) - self.mean))
+
+    check(Net(), wrap(spy), *tensors(1))
+    (gm,) = spy.graphs
+    assert [name for name, _ in gm.named_buffers()] == ["L__self___std", "L__self___mean"]
+    assert [name for name, _ in gm.named_children()] == ["L__self___inner", "L__self___outer"]
+
+
+def reshaping(x, y):
+    rows = y.size(0) + x.size(1) + x.size(0)
+    return x.reshape(x.size()[:-1] + (1, -1)) / rows + y.sum()  # noqa: RUF005
+
+
+def size_inputs(gm):
+    nodes = [node for node in gm.graph.nodes if node.op == "placeholder"]
+    return [node for node, item in zip(nodes, inputs(gm), strict=True) if item.kind == "size"]
+
+
+def test_sizes_are_read_from_tensors(spy):
+    for x, y in [tensors(2, 3, 4), (torch.randn(6, 2), torch.randn(5, 7))]:
+        check(reshaping, wrap(spy), x, y, dynamic=True)
+        check(reshaping, wrap(spy), x.repeat(2, 3), y.repeat(2, 3), dynamic=True)
+    assert spy.names[:2] == ["s0", "s1"]
+    assert set(spy.targets("call_function")) <= {operator.add, operator.truediv, operator.getitem}
+    if TORCH > (2, 3):
+        assert not any(node.users for node in size_inputs(spy.graphs[-1]))
+
+
+def test_a_size_is_read_from_the_tensor_that_the_code_asked(spy):
+    def fn(x):
+        y = x.sin()
+        return x / y.size(0)
+
+    check(fn, wrap(spy), torch.randn(3), dynamic=True)
+    (read,) = (node for node in spy.graphs[0].graph.nodes if node.target == "size")
+    assert read.args[0].target == "sin"
+
+
+@either_backend
+def test_a_size_that_is_read_before_a_change_of_shape(name):
+    def fn(x):
+        y = x.clone()
+        rows = y.size(0)
+        y.t_()
+        return y * rows + y.size(0)
+
+    for shape in ((3, 5), (4, 7)):
+        check(fn, wrap(name), torch.randn(shape), dynamic=True)
+
+
+def test_a_symbol_finds_its_placeholder_by_name(spy):
+    check(reshaping, wrap(spy), torch.randn(6, 2), torch.randn(5, 7), dynamic=True)
+    nodes = {node.name: node for node in spy.graphs[0].graph.nodes if node.op == "placeholder"}
+    found = [nodes[str(size)].target for size in nodes["l_y_"].meta["example_value"].shape]
+    assert found == ["s0", "s1"]
+
+
+@pytest.mark.parametrize(
+    "name", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_sizes_need_not_be_inputs(name):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc = nn.Linear(4, 4)
+
+        def forward(self, x, y):
+            return self.fc(x).reshape(x.size(0) * 2, 2) / y.size(0) + y.sum()
+
+    def backend(gm, example_inputs):
+        given.append([item.path for item in inputs(gm)])
+        assert all(map(torch.is_tensor, example_inputs))
+        return torch._dynamo.lookup_backend(name)(gm, example_inputs)
+
+    given = []
+    for model in (Net(), Net()):
+        compiled = torch.compile(model, backend=wrap(backend, sizes="tensors"), dynamic=True)
+        for rows in (3, 6):
+            args = torch.randn(rows, 4), torch.randn(rows + 2)
+            results = compiled(*args), model(*args)
+            close(*results)
+            close(*(torch.autograd.grad(one.sum(), model.fc.weight) for one in results))
+    assert given == [["x", "y"]] * 2
+
+
+def test_an_integer_that_no_tensor_holds_stays_an_input(spy):
+    for n in (3, 5):
+        check(
+            lambda x, n: x * n * len(x),
+            wrap(spy, sizes="tensors"),
+            torch.ones(n + 4),
+            n,
+            dynamic=True,
+        )
+    assert spy.names == ["L_x_", "L_n_"]
+
+
+def test_sizes_from_tensors_are_recorded_and_pinned(tmp_path, spy):
+    path, args = tmp_path / "sizes.json", (torch.randn(6, 2), torch.randn(5, 7))
+    with compat.testing.record(path):
+        check(reshaping, wrap(Spy(), sizes="tensors"), *args, dynamic=True)
+    with compat.testing.verify(path):
+        pinned = wrap(spy, sizes="tensors", order="signature", pins=path, strict=True)
+        check(reshaping, pinned, *args, dynamic=True)
+    assert spy.names == ["L_y_", "L_x_"]
+
+
+def spellings(x, y):
+    return (x.data + y.T + y.mT + y.H) * (x == y), nn.Tanh()(x)
+
+
+def operators(gm):
+    return [node.target for node in gm.graph.nodes if node.op.startswith("call")]
+
+
+def test_operators_are_spelled_as_on_the_reference(spy):
+    check(spellings, wrap(spy), *tensors(2))
+    add, attribute = operator.add, getattr
+    expected = ["detach", attribute, add, attribute, add, attribute, add, operator.eq, operator.mul]
+    assert operators(spy.graphs[0]) == [*expected, torch.tanh]
+
+
+def test_operators_are_translated_in_subgraphs(spy):
+    check(lambda x: checkpoint(lambda a: a.T * 2, x, use_reentrant=False), wrap(spy), *tensors(1))
+    (body,) = spy.graphs[0].children()
+    assert operators(body) == [getattr, operator.mul]
+
+
+def test_native_order_leaves_the_body_alone(spy):
+    for backend in (bare := Spy(), wrap(spy, order="native")):
+        check(spellings, backend, *tensors(2), dynamic=True)
+    assert spy.graphs[0].code == bare.graphs[0].code
+
+
+@since(5)
+@pytest.mark.parametrize("where", ["inside", "outside"])
+def test_data_keeps_its_own_version_counter(where):
+    def fn(weight, x):
+        result = (weight * x).sum()
+        if where == "inside":
+            weight.data.mul_(2)
+        return result, weight.data
+
+    weight, x = (one.requires_grad_() for one in tensors(2))
+    result, data = torch.compile(fn, backend=wrap("eager"))(weight, x)
+    data.add_(1)
+    result.backward()  # Raises if the change has reached the counter of `weight`.
+    close(weight.grad, x)
+
+
+@needs_setting("wrap_top_frame")
+@pytest.mark.parametrize("is_module", [False, True])
+def test_wrap_top_frame(spy, is_module):
+    class Net(nn.Module):
+        def forward(self, x, y):
+            return y.sin() - x
+
+    with torch._dynamo.config.patch(wrap_top_frame=True):
+        check(Net() if is_module else lambda x, y: y.sin() - x, wrap(spy), *tensors(2))
+    assert spy.names == ["L_y_", "L_x_"]
+
+
+@needs_setting("install_free_tensors")
+def test_install_free_tensors_leaves_no_dead_attribute(spy):
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        check(nn.Sequential(nn.Linear(4, 4), Affine()), wrap(spy), *tensors(1))
+    assert (spy.layers, len(spy.targets("get_attr"))) == (["Linear"], 2)
+
+
+def test_flat_names_lead_to_the_original_ones(spy):
+    check(Affine(), wrap(spy), torch.ones(1))
+    original = spy.graphs[0].meta["dynamo_flat_name_to_original_fqn"]
+    assert [original[name] for name in spy.targets("get_attr")] == ["scale", "shift"]
