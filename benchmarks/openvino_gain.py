@@ -6,19 +6,19 @@ Both interpreters need openvino==2024.2.0 and numpy<2. The workers take turns.
 """
 
 import os
-import statistics
-import subprocess
 import sys
-import time
 from pathlib import Path
+
+from turns import serve, take_turns
 
 ROUNDS, CALLS, BATCHES = 150, 20, (1, 8)
 # Shows how much of the time goes to Dynamo's checks of the layers, which 2.3 did not make.
 UNGUARDED = "wrapped, no module guards"
+HOWS = ("bare", "wrapped", UNGUARDED)
 
 
 def work(how, batch):
-    """Time CALLS calls for each line on standard input."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
     import openvino.torch  # noqa: F401
     import torch
 
@@ -34,39 +34,16 @@ def work(how, batch):
     torch.set_grad_enabled(False)
     compiled = torch.compile(conv_bn(6, 32), backend=backend, options=options)
     x = torch.randn(batch, 3, 56, 56)
-    for _ in range(CALLS):
-        compiled(x)
-    print(torch.__version__, flush=True)
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            compiled(x)
-        print((time.perf_counter() - start) / CALLS * 1e3, flush=True)
+    serve(lambda: compiled(x), CALLS)
 
 
 def main(reference, batch):
-    def start(python, how):
-        env = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        command = [python, __file__, "--work", how, str(batch)]
-        worker = subprocess.Popen(command, env=env, text=True, **pipes)
-        return f"torch {worker.stdout.readline().strip()}, {how}", worker
-
-    def measure(worker):
-        time.sleep(0.05)  # The last worker's threads spin for a while.
-        print(file=worker.stdin, flush=True)
-        return float(worker.stdout.readline())
-
-    workers = [
-        start(reference, "bare"),
-        *(start(sys.executable, how) for how in ("bare", "wrapped", UNGUARDED)),
-    ]
-    rounds = [[measure(worker) for _, worker in workers] for _ in range(ROUNDS)]
-    for column, (name, worker) in enumerate(workers):
-        worker.communicate()
-        milliseconds = statistics.median(times[column] for times in rounds)
-        ratio = statistics.median(times[column] / times[0] for times in rounds)
-        print(f"{name:48}{milliseconds:7.2f} ms{ratio:7.2f} of the reference")
+    workers = [(reference, "bare"), *((sys.executable, how) for how in HOWS)]
+    commands = [[python, __file__, "--work", how, str(batch)] for python, how in workers]
+    # The last worker's threads spin for a while, hence the pause.
+    figures = take_turns(commands, ROUNDS, pause=0.05)
+    for name, (seconds, ratio) in zip(["torch 2.3.1", *HOWS], figures, strict=True):
+        print(f"{name:30}{seconds * 1e3:7.2f} ms{ratio:7.2f} of the reference")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -17,7 +18,7 @@ from torch import nn
 from compat.backend import wrap
 
 
-def idle(gm, example_inputs):
+def idle(gm, example_inputs, options=None):
     """Its code returns prepared results, so a call costs only what surrounds it."""
     (outputs,) = next(iter(reversed(gm.graph.nodes))).args
     results = [torch.zeros(1) for _ in outputs]
@@ -97,6 +98,18 @@ def compile_cost(make, args, rounds):
     return alternate(measure, rounds)
 
 
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 24)
+
+
+def vit():
+    """Needs timm."""
+    sys.path.append(str(Path(__file__).parent.parent / "tests" / "programs"))
+    from published import timm
+
+    return timm.create_model("vit_tiny_patch16_224", img_size=32).eval()
+
+
 def peak_memory(layers, wrapped):
     """In this process, which must be new: the peak resident size in MiB after one compilation."""
     torch.compile(Stack(layers, 256), backend=wrap(idle) if wrapped else idle)(torch.randn(256))
@@ -124,6 +137,8 @@ CASES = {
     "compile, 2,000 inputs (s)": lambda: compile_cost(
         lambda: stacked, [tensors(1999), *tensors(1)], 11
     ),
+    "compile, 24-layer encoder (s)": lambda: compile_cost(encoder, [torch.randn(2, 5, 32)], 7),
+    "compile, timm's ViT (s)": lambda: compile_cost(vit, [torch.randn(2, 3, 32, 32)], 7),
 }
 
 

@@ -68,6 +68,6 @@ def tensor_paths(inputs: Iterable[Input]) -> frozenset[str]:
 def comparable(path: str) -> str:
     """One spelling for the paths that format 1 had two of.
 
-    It wrote a field of a model's output as `.logits` or `['logits']`, and any tuple key as `'tuple'`.
+    It wrote a model's output as `.logits` or `['logits']`, and any tuple key as `'tuple'`.
     """
     return re.sub(r"\['(\w+)'\]", r".\1", re.sub(r"\[\(.*?\)\]", "['tuple']", path))

@@ -1,9 +1,12 @@
 """Compare what a backend receives on this torch with what it received on torch 2.3.1.
 
     python tests/conformance.py                  one row of the README's table
+    python tests/conformance.py published        the same for the models of other projects
     python tests/conformance.py --record         on torch 2.3.1: write tests/recordings
+    python tests/conformance.py idioms --show T  the graphs of the programs that have T in the name
 
-A suite is a file in tests/programs, or generated-FIRST-COUNT for seeded random programs.
+A suite is a file in tests/programs, or seeded random programs: generated-FIRST-COUNT gives
+functions, and nets-FIRST-COUNT gives modules.
 """
 
 import argparse
@@ -16,6 +19,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import graph_text
 import torch
 import torch._dynamo
 from torch.utils._pytree import tree_leaves
@@ -23,7 +27,11 @@ from torch.utils._pytree import tree_leaves
 HERE = Path(__file__).parent
 RECORDINGS = HERE / "recordings"
 SUITES = ["functions", "constructs", "realistic", "dynamic", "modules", "layers", "generated-0-60"]
-LEVELS = ["result", "order", "inputs", "outputs", "layers", "names"]
+SUITES += ["idioms", "nets-0-40"]
+# These need transformers, timm, diffusers, MONAI and kornia.
+PUBLISHED = ["models", "libraries", "architectures"]
+GENERATORS = {"generated": "generate", "nets": "nets"}
+LEVELS = ["result", "order", "inputs", "outputs", "layers", "names", "weights", "operators", "body"]
 
 sys.path.insert(0, str(HERE / "programs"))
 _scratch = tempfile.TemporaryDirectory()
@@ -31,9 +39,9 @@ _scratch = tempfile.TemporaryDirectory()
 
 @functools.cache
 def load(suite):
-    if suite.startswith("generated-"):
+    if generator := GENERATORS.get(suite.partition("-")[0]):
         first, count = map(int, suite.split("-")[1:])
-        text = importlib.import_module("generate").suite(range(first, first + count))
+        text = importlib.import_module(generator).suite(range(first, first + count))
         Path(_scratch.name, f"{suite}.py").write_text(text)
         sys.path.append(_scratch.name)
         importlib.invalidate_caches()
@@ -61,7 +69,7 @@ def close(a, b):
     return a == b
 
 
-def observe(make, decorate):
+def observe(make, decorate, show=False):
     """The results of a program, and what each execution of a graph was given. None runs eagerly."""
     runs = []
 
@@ -72,12 +80,20 @@ def observe(make, decorate):
         layers = [[name, type(gm.get_submodule(name)).__name__] for name in targets("call_module")]
         shown = {"names": targets("placeholder"), "layers": layers}
         shown["attributes"] = sorted(set(targets("get_attr")))
+        shown["operators"], lines = graph_text.describe(gm)
+        shown["body"] = graph_text.digest(lines)
+        if show:
+            print(shown["names"], *lines, sep="\n  ")
+        # AOTAutograd passes these, in this order, ahead of the inputs.
+        listings = gm.named_parameters, gm.named_buffers
+        weights = [weight for listing in listings for _, weight in listing(remove_duplicate=False)]
 
         def run(*args):
             assert list(map(torch.is_tensor, args)) == list(map(torch.is_tensor, example_inputs))
-            inputs = list(map(fingerprint, args))
+            given = {"inputs": list(map(fingerprint, args))}
+            given["weights"] = [fingerprint(weight)[1] for weight in weights]
             outputs = gm(*args)
-            runs.append({"inputs": inputs, **shown, "outputs": list(map(fingerprint, outputs))})
+            runs.append({**given, **shown, "outputs": list(map(fingerprint, outputs))})
             return outputs
 
         return run
@@ -103,6 +119,9 @@ def _differences(old, new):
         "outputs": close(old["outputs"], new["outputs"]),
         "layers": [cls for _, cls in old["layers"]] == [cls for _, cls in new["layers"]],
         "names": all(old[key] == new[key] for key in ("names", "layers", "attributes")),
+        "weights": close(old["weights"], new["weights"]),
+        "operators": set(new["operators"]) <= set(old["operators"]),
+        "body": old["body"] == new["body"],
     }
     return {level for level, held in holds.items() if not held}
 
@@ -134,8 +153,16 @@ def main():
     parser.add_argument("suites", nargs="*", default=SUITES)
     parser.add_argument("--record", action="store_true", help="write the recordings")
     parser.add_argument("--recordings", type=Path, default=RECORDINGS, metavar="FOLDER")
+    parser.add_argument("--show", metavar="TEXT", help="print the graphs of these programs")
+    parser.add_argument("--wrapped", action="store_true", help="skip the runs without the shim")
     options = parser.parse_args()
+    options.suites = PUBLISHED if options.suites == ["published"] else options.suites
     warnings.simplefilter("ignore")
+    if options.show:
+        for suite in options.suites:
+            for name in (name for name in load(suite) if options.show in name):
+                observe(load(suite)[name], wrap, show=True)
+        return
     if options.record:
         if not torch.__version__.startswith("2.3.1"):
             sys.exit(f"Recordings are made on torch 2.3.1, and this is {torch.__version__}.")
@@ -145,14 +172,14 @@ def main():
     bare, wrapped = [], []
     for suite in options.suites:
         for name, old in recorded(suite, options.recordings).items():
-            bare.append(misses(load(suite)[name], old, lambda backend: backend)[0])
+            if not options.wrapped:
+                bare.append(misses(load(suite)[name], old, lambda backend: backend)[0])
             wrapped.append(misses(load(suite)[name], old, wrap)[0])
             if wrapped[-1]:
                 print(f"{suite}/{name} differs in: {' '.join(sorted(wrapped[-1]))}")
-    print(f"Of {len(bare)} programs, without the shim → with it:\n| torch | {' | '.join(LEVELS)} |")
-    cells = [
-        " → ".join(str(sum(v not in m for m in side)) for side in (bare, wrapped)) for v in LEVELS
-    ]
+    sides = [wrapped] if options.wrapped else [bare, wrapped]
+    print(f"Of {len(wrapped)} programs:\n| torch | {' | '.join(LEVELS)} |")
+    cells = [" → ".join(str(sum(v not in m for m in side)) for side in sides) for v in LEVELS]
     print(f"| {torch.__version__} | {' | '.join(cells)} |")
 
 

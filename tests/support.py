@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -118,3 +119,8 @@ class Counter:
 
 
 either_backend = pytest.mark.parametrize("name", ["eager", "aot_eager"])
+
+
+def without_version(recording):
+    """The bytes of a recording, but for the line that says which torch made it."""
+    return re.sub(rb'"torch": ".*"', b"", recording)

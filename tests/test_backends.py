@@ -44,6 +44,46 @@ def test_binding_by_position(wrapped):
     assert (result == 8) == (wrapped or TORCH == (2, 3))
 
 
+def test_fx_quantization_finds_layers_and_takes_a_second_batch_size(wrapped):
+    quantize = example("quantize", "torch.ao.quantization.quantize_fx")
+    backend, model = quantize.QuantizingBackend(), quantize.Classifier().eval()
+    compiled = torch.compile(model, backend=maybe_wrap(backend, wrapped))
+    with torch.no_grad():
+        for batch in (8, 16, 12) if wrapped else (8,):
+            x = torch.rand(batch, 3, 8, 8)
+            torch.testing.assert_close(compiled(x), model(x), atol=0.15, rtol=0)
+    assert backend.quantized == ([2, 2] if wrapped else [2 if TORCH < (2, 5) else 0])
+
+
+@pytest.mark.skipif(TORCH >= (2, 16), reason="torch 2.16 has no TorchScript")
+def test_jit_trace_takes_a_second_batch_size_without_size_inputs():
+    jit = example("jit_trace", "torch")
+    model, traces = jit.Flat(), []
+
+    def backend(gm, example_inputs):
+        traces.append(jit.tracing_backend(gm, example_inputs))
+        return traces[-1]
+
+    for batch in (2, 4, 7):
+        check(model, wrap(backend, sizes="tensors"), torch.randn(batch, 2, 3))
+    assert len(traces) == 2
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
+        check(model, wrap(backend), torch.randn(3, 2, 3), dynamic=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["distilgpt2", "vit"])
+def test_an_operator_table_from_the_reference(wrapped, model):
+    pytest.importorskip("diffusers")
+    table = example("operator_table", "published")
+    backend = maybe_wrap(table.table_backend, wrapped)
+    if wrapped or TORCH < (2, 5):
+        table.run(getattr(table, model), backend)
+    else:
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="unsupported"):
+            table.run(getattr(table, model), backend)
+
+
 def test_onnx_folds_batch_norms(wrapped):
     backend = example("onnx_runtime", "onnxruntime").OnnxBackend()
     model, x = conv_bn(), torch.randn(1, 3, 8, 8)
@@ -96,6 +136,7 @@ def test_turbine_with_attention(wrapped):
     [
         ("positional", "torch", "wrapped: 8.0"),
         ("fuse_batch_norm", "torch", "wrapped: 0 of 2 batch norms left"),
+        ("quantize", "torch.ao.quantization.quantize_fx", "wrapped: 2 of 2 layers quantized"),
         ("onnx_runtime", "onnxruntime", "wrapped: 1 * s = [1.5, 2.5, 3.5]"),
         ("openvino_backend", "openvino", "wrapped: inputs per OpenVINO model [1]"),
         ("iree_turbine", "shark_turbine", "1 * s = [1.5, 2.5, 3.5]"),

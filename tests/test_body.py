@@ -180,9 +180,9 @@ def test_operators_are_spelled_as_on_the_reference(spy):
 
 
 def test_operators_are_translated_in_subgraphs(spy):
-    check(lambda x: checkpoint(lambda a: a.T * 2, x, use_reentrant=False), wrap(spy), *tensors(1))
+    check(lambda x: checkpoint(lambda a: (a * 2).T, x, use_reentrant=False), wrap(spy), *tensors(1))
     (body,) = spy.graphs[0].children()
-    assert operators(body) == [getattr, operator.mul]
+    assert operators(body) == [operator.mul, getattr]
 
 
 def test_native_order_leaves_the_body_alone(spy):
@@ -230,3 +230,15 @@ def test_flat_names_lead_to_the_original_ones(spy):
     check(Affine(), wrap(spy), torch.ones(1))
     original = spy.graphs[0].meta["dynamo_flat_name_to_original_fqn"]
     assert [original[name] for name in spy.targets("get_attr")] == ["scale", "shift"]
+
+
+@either_backend
+def test_updates_in_place_are_not_fused(name):
+    def fn(a, b, c):
+        return a.clone().addcmul_(b, c, value=0.3).addcdiv_(b, c, value=0.7)
+
+    check(fn, wrap(spy := Spy()), *tensors(3))
+    check(fn, wrap(name), *tensors(3))
+    found = operators(spy.graphs[0])
+    assert found[-3:] == [torch.div, torch.mul, "add_"]
+    assert "fma" not in str(found)

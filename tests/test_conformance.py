@@ -16,9 +16,10 @@ KNOWN = {
     "layers/updates_state_in_place": (5, 99, {"outputs"}),
     "layers/recurrent_cells": (5, 5, {"layers", "names"}),
 }
+NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
 PROGRAMS = [
-    f"{suite}/{name}"
-    for suite in [*conformance.SUITES, "models"]
+    pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in NEEDS else [])
+    for suite in [*conformance.SUITES, *conformance.PUBLISHED]
     for name in conformance.recorded(suite)
 ]
 
@@ -26,8 +27,8 @@ PROGRAMS = [
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program(program):
     suite, name = program.split("/")
-    if suite == "models":
-        pytest.importorskip("transformers")
+    if suite in NEEDS:
+        pytest.importorskip(NEEDS[suite])
     first, last, levels = KNOWN.get(program, (0, 0, set()))
     expected = levels if (2, first) <= TORCH <= (2, last) else set()
     old = conformance.recorded(suite)[name]

@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from support import ROOT, python
+from support import ROOT, TORCH, python
 
 import compat
 import compat.__main__
@@ -40,10 +40,12 @@ def test_the_changelog_has_this_version():
 
 @pytest.mark.slow
 def test_the_self_check_passes_outside_the_checkout(tmp_path):
-    title, without, with_shim, verdict = python("-m", "compat", cwd=tmp_path).splitlines()
+    title, matmul, model, verdict = python("-m", "compat", cwd=tmp_path).split("\n\n")
     assert " on torch 2." in title
-    assert without.startswith("without the shim: forward(self, L_")
-    assert (with_shim, verdict) == ("with the shim:    forward(self, L_x_, L_y_)", "OK")
+    assert matmul.endswith("with the shim:    forward(self, L_x_, L_y_)")
+    without, with_shim = (line.partition(":")[2].strip() for line in model.splitlines()[1:])
+    assert with_shim == "forward(self, L_gate_, L_x_), layers L__self___fc"
+    assert (without == with_shim, verdict) == (TORCH == (2, 3), "OK\n")
 
 
 def test_the_self_check_fails_if_the_shim_does(monkeypatch, capsys):

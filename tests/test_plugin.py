@@ -5,11 +5,11 @@ import re
 import shutil
 
 import pytest
-from support import ROOT, python
+from support import ROOT, python, without_version
 
 from compat._pytest import file_name
 
-pytestmark = pytest.mark.slow
+slow = pytest.mark.slow
 PROJECT = ROOT / "examples" / "backend_project"
 INSTALLED = "compat" in importlib.metadata.entry_points(group="pytest11").names
 
@@ -20,7 +20,13 @@ def run_pytest(folder, *args, **options):
 
 
 def recordings(project):
-    return {path.name: path.read_bytes() for path in project.glob("tests/compat_recordings/*/*")}
+    paths = project.glob("tests/compat_recordings/*/*")
+    return {path.name: without_version(path.read_bytes()) for path in paths}
+
+
+def edit(path, old, new):
+    assert old in path.read_text("utf-8")
+    path.write_text(path.read_text("utf-8").replace(old, new), "utf-8")
 
 
 @pytest.fixture
@@ -28,51 +34,66 @@ def project(tmp_path):
     return shutil.copytree(PROJECT, tmp_path / "project", ignore=shutil.ignore_patterns(".*"))
 
 
+@pytest.fixture
+def tests(project):
+    return project / "tests" / "test_my_backend.py"
+
+
+@slow
 def test_the_example_project_passes(project):
     assert "2 passed" in run_pytest(project)
 
 
-def test_recording_here_gives_the_committed_files(project):
+@slow
+def test_recording_here_gives_the_committed_files(project, tests):
     shutil.rmtree(project / "tests" / "compat_recordings")
-    with (project / "tests" / "test_my_backend.py").open("a") as file:
+    with tests.open("a") as file:
         file.write("\ndef test_that_fails(compat_recording):\n    test_model(None)\n    assert 0\n")
     assert "1 failed, 2 passed" in run_pytest(project, "--compat-record", fails=True)
     assert recordings(project) == recordings(PROJECT)
     assert len(recordings(project)) == 2
 
 
-def test_a_difference_or_a_missing_file_fails_the_test(project):
-    source = project / "my_backend.py"
-    source.write_text(source.read_text().replace("@wrap", "@wrap(order='signature')"))
-    tests = project / "tests" / "test_my_backend.py"
-    tests.write_text(
-        tests.read_text().replace("(gate, x, y)", "(x, y, gate)").replace("_model", "_new")
-    )
+@slow
+def test_a_difference_fails_the_test_until_it_is_accepted(project, tests):
+    edit(tests, "torch.sub(x, y)", "torch.add(x, y)")
+    edit(tests, "_model", "_new")
     output = run_pytest(project, fails=True)
     assert "2 failed" in output
-    assert "-  input gate (argument) as L_gate_" in output
+    assert "new since the recording: torch.add, 1 use, first at test_my_backend.py line" in output
     assert "test_new.json is missing" in output
+    mark = re.search(r"@pytest.mark.compat_accept\(.*\)", output)[0]
+    edit(tests, "def test_function", f"import pytest\n{mark}\ndef test_function")
+    assert "1 failed, 1 passed" in run_pytest(project, "--strict-markers", fails=True)
 
 
+@slow
+def test_long_and_old_names_under_xdist(project, tests):
+    pytest.importorskip("xdist")
+    folder = project / "tests" / "compat_recordings" / "test_my_backend"
+    (folder / "test_model.json").rename(folder / "test_Model.json")  # As 1.0.0 named it.
+    edit(tests, "test_model", "test_Model")
+    edit(tests, "test_function", "test_" + "形状" * 45)
+    assert "1 failed, 1 passed" in run_pytest(project, "-n2", fails=True)
+    assert "2 passed" in run_pytest(project, "-n2", "--compat-record")
+    assert len(recordings(project)) == 3
+
+
+@slow
 def test_other_runs_do_not_import_torch(tmp_path):
     (tmp_path / "test_plain.py").write_text("""
 import sys
 
-def test_plain():
-    assert "compat.testing" in sys.modules
+def test_plain(pytestconfig):
+    assert pytestconfig.getoption("compat_record") is False
     assert "torch" not in sys.modules
 """)
     assert "1 passed" in run_pytest(tmp_path)
 
 
 def test_no_two_tests_share_a_file():
-    names = [
-        "test[a/b]",
-        "test[a:b]",
-        "test[a_b]",
-        "test[A_b]",
-        *(f"test[{'x' * 300}{n}]" for n in "12"),
-    ]
+    names = ["test[a/b]", "test[a:b]", "test[a_b]", "test[A_b]", "test_shape_T", "test_shape_t"]
+    names += [f"test[{letter * 300}{n}]" for n in "12" for letter in "x形"]
     files = {file_name(name).lower() for name in names}
     assert len(files) == len(names)
-    assert all(re.fullmatch(r"[\w.\[\]-]{1,120}", file) for file in files)
+    assert all(re.fullmatch(r"[\w.\[\]-]+", file) and len(file.encode()) < 143 for file in files)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support import REORDERED, ROOT, Spy, check, reordered, since, tensors
+from support import REORDERED, ROOT, Spy, check, reordered, since, tensors, without_version
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
@@ -18,8 +18,9 @@ from compat.backend import wrap
 from compat.errors import CompatWarning, RecordingError
 from compat.testing import record, verify
 
-# Written on torch 2.3.1 by `record` around `session(wrap(Spy()))`. It must stay readable for good.
+# Written on torch 2.3.1 by `record` around `session(wrap(Spy()))`. They must stay readable.
 STORED = ROOT / "tests" / "recordings" / "format-1.json"
+STORED_NOW = ROOT / "tests" / "recordings" / "format-2.json"
 
 
 class Net(nn.Module):
@@ -63,33 +64,34 @@ def path(tmp_path):
     return tmp_path / "new folder" / "recording.json"
 
 
-def test_the_references_recording_holds_on_this_torch(spy):
-    with verify(STORED):
+@pytest.mark.parametrize("stored", [STORED, STORED_NOW], ids=lambda path: path.stem)
+def test_the_references_recording_holds_on_this_torch(spy, stored):
+    with verify(stored):
         session(wrap(spy))
 
 
 def test_this_torch_writes_the_same_bytes(path, spy):
     with record(path):
         session(wrap(spy))
-    assert path.read_bytes() == STORED.read_bytes()
+    assert without_version(path.read_bytes()) == without_version(STORED_NOW.read_bytes())
     assert os.listdir(path.parent) == [path.name]
 
 
 def test_a_difference_is_shown(spy):
     with pytest.raises(AssertionError, match="stale") as caught, verify(STORED):
         session(wrap(spy, order="signature"))
-    moved = ["-  input z (argument) as L_z_", "   input x (argument) as L_x_"]
-    assert "\n".join(moved) in str(caught.value)
+    assert "reordered: 3 inputs changed places: 0 was z, is x" in str(caught.value)
+    assert len(str(caught.value).splitlines()) < 20
 
 
 @since(5)
 def test_missing_layers_are_a_difference(spy):
-    with pytest.raises(AssertionError, match=r"-  layer L__self___fc \(Linear\)"), verify(STORED):
+    with pytest.raises(AssertionError, match="lost layers: L__self___fc"), verify(STORED):
         session(wrap(spy, weights="attributes"))
 
 
 def test_a_missing_graph_is_a_difference(spy):
-    with pytest.raises(AssertionError, match=r"-graph of Net\.forward"), verify(STORED):
+    with pytest.raises(AssertionError, match="forward: a graph is missing"), verify(STORED):
         check(reordered, wrap(spy), *tensors(3))
 
 
@@ -101,7 +103,7 @@ def test_namesakes_that_trade_orders_are_a_difference(path, spy):
     for graph in document["graphs"]:
         graph["inputs"].reverse()
     path.write_text(json.dumps(document))
-    with pytest.raises(AssertionError, match="using x, y"), verify(path):
+    with pytest.raises(AssertionError, match="inputs 0 and 1 changed places"), verify(path):
         for swapped in (False, True):
             check(namesake(swapped), wrap(spy), *tensors(2))
 
@@ -269,3 +271,11 @@ def test_a_changed_file_is_read_again(path, spy):
             check(reordered, wrap(Spy(), order=order), *tensors(3))
         check(reordered, wrap(spy, pins=path), *tensors(3))
         assert spy.names == expected
+
+
+def test_a_loop_of_links_is_refused(tmp_path, spy):
+    (path := tmp_path / "loop.json").symlink_to(path)
+    with pytest.raises(RecordingError, match="Cannot read"):
+        wrap(spy, pins=path)
+    with pytest.raises(RecordingError, match="Cannot write"), record(path):
+        check(reordered, wrap(spy), *tensors(3))

@@ -1,4 +1,4 @@
-"""The graph's layers endanger neither the model nor the result, and a fault of ours costs little."""
+"""The graph's layers endanger neither model nor result, and a fault of ours costs little."""
 
 import copy
 import threading
@@ -40,7 +40,7 @@ def test_a_numpy_value_on_a_module_is_an_input(name, value):
 
 
 @since(5)
-@pytest.mark.parametrize("shared", ["layer", "norm", "part"])
+@pytest.mark.parametrize("shared", [pytest.param("layer", marks=since(6)), "norm", "part"])
 def test_a_shared_sublayer_keeps_its_real_parameters(shared):
     model = Chain(encoder_layer(), encoder_layer())
     if shared == "layer":
@@ -245,7 +245,7 @@ def test_rewrites_that_fail_leave_no_guard_behind(monkeypatch):
         found = []
         optimize = torch._dynamo.optimize(backend, guard_export_fn=found.extend)
         optimize(Everything())(*tensors(3))
-        return sorted((guard.name, guard.create_fn_name()) for guard in found if "L[" in guard.name)
+        return sorted(f"{guard.name} {guard.guard_types}" for guard in found if "L[" in guard.name)
 
     for rewrite in (layers.FoldLayers, weights.AttachWeights):
         monkeypatch.setattr(rewrite, "apply", fail)

@@ -87,7 +87,7 @@ def source_of(gm: fx.GraphModule, target: object) -> Source:
 def new_module(
     gm: fx.GraphModule, graph: fx.Graph, added: Mapping[str, Member], ranks: Mapping[object, int]
 ) -> fx.GraphModule:
-    """A module like `gm` around `graph`. It lists its members by rank, or else as their nodes come."""
+    """A module like `gm` around `graph`. Its members go by rank, or as their nodes come."""
     root = {}
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):

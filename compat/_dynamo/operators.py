@@ -17,6 +17,7 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._ex
 MODE_SWITCHES = (torch._C._set_grad_enabled, ENTER_AUTOCAST, EXIT_AUTOCAST)
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 DATA = "torch._C._autograd._get_data_attr"
+FMA = "torch.ops.prims.fma.default"
 # Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.
 USAGE_LOG = "torch._C._log_api_usage_once"
 
@@ -56,14 +57,14 @@ _SPELLINGS: dict[str, Spelling] = {
     "torch.ops.aten.sym_stride.int": _method("stride"),
     "torch.ops.aten.sym_numel.default": _method("numel"),
     "torch.ops.aten.sym_storage_offset.default": _method("storage_offset"),
+    "operator.abs": _method("__abs__"),
     **{f".__{n}__": _function(getattr(operator, n)) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
 # What 2.3.1 never put into a graph, beside the above.
 _NEW = {
     USAGE_LOG,
     "torch.sym_sum",
-    "torch.ops.prims.fma",
-    "torch.ops.prims.fma.default",
+    FMA,
     "torch.ops.aten.sym_constrain_range_for_size.default",
     *(f"torch.ops.higher_order.{name}" for name in ("invoke_subgraph", "scan", "flex_attention")),
 }
@@ -77,6 +78,8 @@ def name_of(node: fx.Node) -> str:
 
 
 def _function_name(target: Target) -> str:
+    if isinstance(target, torch._ops.HigherOrderOperator):  # Its module differs by release.
+        return f"torch.ops.higher_order.{target.name()}"
     if not hasattr(target, "__name__"):
         return type(target).__name__
     try:
@@ -97,7 +100,7 @@ def old_spelling(node: fx.Node) -> Call | None:
 
 def is_new(name: str) -> bool:
     """torch 2.3.1 could not have given this operator, as far as compat knows."""
-    return name in _NEW or (name in _SPELLINGS and not name.startswith("."))
+    return name in _NEW or (name in _SPELLINGS and name.startswith("torch."))
 
 
 def compile_queries() -> list[object]:

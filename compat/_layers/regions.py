@@ -88,7 +88,9 @@ def _split_calls(region: Region) -> list[Region]:
         return list(itertools.takewhile(lambda line: "/torch/nn/" not in line, lines))
 
     calls = []
-    for _, group in itertools.groupby(region.nodes, caller):
+    # A function of the user's inside the layer adds lines behind the calling one.
+    depth = min(len(caller(node)) for node in region.nodes)
+    for _, group in itertools.groupby(region.nodes, lambda node: caller(node)[:depth]):
         nodes = list(group)
         # Unused getitem and size nodes are dropped, so they need not repeat.
         starts = [

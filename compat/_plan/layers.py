@@ -87,7 +87,7 @@ def plan_layers(
 
 
 def _work(analysis: Analysis) -> Iterator[tuple[Region, LayerCall | None]]:
-    """Each region with the walk's call, if it has one. A call of `forward` goes before its parts."""
+    """Each region with the walk's call, if any. A call of `forward` goes before its parts."""
     assert analysis.layers is not None and analysis.walk is not None
     layers, calls = analysis.layers, analysis.walk.calls
     tagged = {region.nodes[-1]: region for region in layers.regions}
@@ -99,14 +99,16 @@ def _work(analysis: Analysis) -> Iterator[tuple[Region, LayerCall | None]]:
         region = tagged.get(layers.matcher.counterpart(nodes[-1])) if nodes else None  # type: ignore[arg-type]
         if region and region.layer is call.region.layer:
             known[region] = call
-        elif (nodes and call.is_method and analysis.is_whole) or (not nodes and not has_layers and _belongs_here(call, analysis)):
+        elif _is_untagged(call, analysis) and (nodes or not has_layers):
             yield call.region, call
     yield from ((region, known.get(region)) for region in layers.regions)
 
 
-def _belongs_here(call: LayerCall, analysis: Analysis) -> bool:
-    """Behind a graph splitter, a call without nodes may be another part's."""
+def _is_untagged(call: LayerCall, analysis: Analysis) -> bool:
+    """It is a call of `forward`, or one without nodes, and belongs to no other part of a split."""
     assert analysis.layers is not None and analysis.walk is not None
+    if call.region.nodes:
+        return call.is_method and analysis.is_whole
     if analysis.is_whole:
         return True
     users = [

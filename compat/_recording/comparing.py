@@ -121,8 +121,8 @@ def _sentence(finding: Finding, places: Places) -> str:
 def _advice(findings: Sequence[Finding], then: str | None, now: str) -> str:
     if then is None:
         return (
-            "This older file does not say which torch made it. Verify it on that torch: if it fails "
-            "there too, your code has changed and the file is stale, so record it again there."
+            "This older file does not say which torch made it. Verify it on that torch: if it "
+            "fails there too, your code has changed and the file is stale. Then record it again."
         )
     changed = sorted({name for finding in findings for name in _changed_code(finding)})
     if changed:

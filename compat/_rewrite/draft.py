@@ -90,7 +90,7 @@ class Draft:
         )
 
     def subgraphs(self, user: fx.Node) -> list[tuple[fx.Node, fx.GraphModule]]:
-        """The bodies that only this higher-order operator runs, each with the node that reads it."""
+        """The bodies that only this higher-order operator runs, each with its `get_attr` node."""
         found = []
         for holder in user.all_input_nodes:
             if holder.op == "get_attr" and len(holder.users) == 1:

@@ -23,7 +23,7 @@ Convert = Callable[[torch.Tensor], torch.Tensor]
 
 
 def twin_of(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Module:
-    """A part that the layer holds twice is copied twice: AOTAutograd cannot restore a shared one."""
+    """A part that is held twice is copied twice, as AOTAutograd cannot restore a shared one."""
     state = {name: _copy(value, convert, _MAX_DEPTH) for name, value in vars(layer).items()}
     state["_modules"] = {
         name: None if child is None else twin_of(child, convert)

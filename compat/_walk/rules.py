@@ -76,7 +76,7 @@ def branch(walk: Walk, value: Value) -> Value:
 
 
 def compare_lengths(walk: Walk, left: Value, right: Value) -> None:
-    """`COMPARE_OP`: sequences of unlike length were still searched for a value that is no constant."""
+    """`COMPARE_OP`: sequences of unlike length, up to the first item that is no constant."""
     walk.heap.is_constant([left, right])
 
 

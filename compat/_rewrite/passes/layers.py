@@ -72,7 +72,7 @@ def _replace(call: Call, draft: Draft) -> nn.Module:
     inlined = [nodes[name] for name in call.nodes if not nodes[name]._erased]
     with graph.inserting_before(inlined[-1]):
         picked: dict[tuple[int, ...], fx.Node] = {(): insert_call(call, draft, inlined[0])}
-        for name, indices in call.results.items():
+        for name, indices in sorted(call.results.items(), key=operator.itemgetter(1)):
             for depth, index in enumerate(indices):
                 if indices[: depth + 1] not in picked:
                     whole = picked[indices[:depth]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import fx
 
 from ..._dynamo import operators
@@ -26,7 +27,9 @@ class TranslateOperators:
             if node._erased or node.target is not draft.targets[name]:  # It was inside a layer.
                 continue
             before, call = operators.name_of(node), operators.old_spelling(node)
-            if call is None:
+            if before == operators.FMA:
+                draft.note_translation(before, _unfuse(node))
+            elif call is None:
                 draft.graph.erase_node(node)
                 draft.note_translation(before, "nothing")
             else:
@@ -52,7 +55,7 @@ def translatable(graph: fx.Graph) -> list[str]:
             effects = effects or Effects(graph)
             if _is_like_detach(node, effects):
                 found.append(node.name)
-        elif operators.old_spelling(node) or _is_dead(node):
+        elif operators.old_spelling(node) or _is_dead(node) or _is_fused_update(node):
             found.append(node.name)
     return found
 
@@ -61,6 +64,31 @@ def _is_dead(node: fx.Node) -> bool:
     """torch 2.5 also leaves a node for each time that attention asks for `is_nested`."""
     is_question = node.target is getattr and node.args[1] == "is_nested"
     return not node.users and (is_question or operators.name_of(node) == operators.USAGE_LOG)
+
+
+def _is_fused_update(node: fx.Node) -> bool:
+    """`a.addcmul_(b, c, value=v)` has become `a.copy_(fma(b * c, v, a))`, and so has `addcdiv_`."""
+    if operators.name_of(node) != operators.FMA or len(node.users) != 1:
+        return False
+    term, _, total = node.args
+    copy = node.next
+    is_own = isinstance(term, fx.Node) and len(term.users) == 1 and term.next is node
+    is_known = is_own and node.prev.target in (torch.mul, torch.div) and not node.prev.kwargs
+    return is_known and copy.target == "copy_" and copy.args == (total, node)
+
+
+def _unfuse(fma: fx.Node) -> str:
+    """2.3 kept `addcmul_`, and made `div`, `mul` and `add_` of `addcdiv_`."""
+    term, update, (_, value, total) = fma.prev, fma.next, fma.args
+    if term.target is torch.mul and not isinstance(value, fx.Node):
+        update.target, update.args = "addcmul_", (total, *term.args)
+        update.kwargs = {"value": value}
+        fma.graph.erase_node(fma)
+        fma.graph.erase_node(term)
+    else:
+        fma.target, fma.args, update.target = torch.mul, (term, value), "add_"
+        fma.meta["example_value"] = example_of(term)
+    return operators.name_of(update)
 
 
 def _is_like_detach(node: fx.Node, effects: Effects) -> bool:

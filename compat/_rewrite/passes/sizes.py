@@ -1,4 +1,4 @@
-"""Read dynamic sizes from tensors, as torch 2.3 did, and compute on them with Python's operators."""
+"""Read dynamic sizes from tensors and compute with Python's operators, as torch 2.3 did."""
 
 from __future__ import annotations
 
