@@ -16,7 +16,7 @@ from torch import fx
 from ._analysis.analyse import analyse
 from ._analysis.function import TracedFunction
 from ._analysis.result import Analysis
-from ._dispatch import Dispatcher, holdings_in_caller
+from ._dispatch import Compiled, Dispatcher, holdings_in_caller
 from ._dynamo import backends, context, graphs, guards
 from ._dynamo.backends import Code
 from ._dynamo.inputs import placeholders
@@ -30,6 +30,7 @@ from ._recording import watching
 from ._records import Input
 from ._rewrite.adapter import plain_adapter
 from ._rewrite.draft import Holdings, Topic
+from ._rewrite.hooks import LaterHooks
 from ._rewrite.layout import Layout
 from ._rewrite.rebuild import INPUT, RewriteFailed, rebuild
 from .errors import BackendError, CompatError, CompatWarning
@@ -43,6 +44,10 @@ _COMPILED_AUTOGRAD = (
     "order='native' for it to accept that"
 )
 _NOT_COMPILED = "the backend raised {!r} for these weights or floats, so they run without it"
+_HOOKED = (
+    "this model has a hook on a layer, which the one that was traced had not, so it runs without "
+    "the backend. Set torch._dynamo.config.skip_nnmodule_hook_guards = False to have it traced"
+)
 # The rewrites that 1.0.0 had, whose failure has always raised under `strict=True`.
 _STRICT_TOPICS = ("numbers", "identities", "layers", "weights", "metadata")
 
@@ -102,10 +107,16 @@ class Compiler:
 
         saved = context.SavedContext(gm, examples)
 
-        def compile_again(layout: Layout, held: Holdings, args: Sequence[object]) -> Code | None:
-            def work(examples: list[object]) -> Code:
+        def compile_again(layout: Layout, held: Holdings, args: Sequence[object]) -> Compiled:
+            def work(examples: list[object]) -> Compiled:
                 rebuilt = rebuild(gm, layout, held)
-                return _run_backend(call, function, gm, rebuilt, layout, held, examples)
+                hooks = LaterHooks(rebuilt)
+                if any(hooks.stores):  # A backend that traces them would run them only once.
+                    report(Problem(_HOOKED, is_strict=False))
+                    context.drop_arguments(rebuilt)
+                    return Compiled(rebuilt, hooks)
+                code = _run_backend(call, function, gm, rebuilt, layout, held, examples)
+                return Compiled(code, hooks)
 
             try:
                 return saved.run(gm, args, work)
@@ -113,7 +124,8 @@ class Compiler:
                 if failure := context.failure(backend, error):
                     raise failure from error
                 report(Problem(_NOT_COMPILED.format(error), is_strict=False))
-                return None
+            untouched = rebuild(gm, layout, held)
+            return Compiled(untouched, LaterHooks(untouched))
 
         def report(problem: Problem) -> None:
             try:
@@ -121,10 +133,11 @@ class Compiler:
             except CompatError as error:  # Where Dynamo compiles, it wraps the error.
                 raise context.failure(backend, error) or error from None
 
+        hooks = LaterHooks(rebuilt)
         compiled = _run_backend(call, function, gm, rebuilt, layout, held, examples)
         context.release_tensors(backend, gm)
         dispatcher = Dispatcher(layout, prepared.code, compile_again, gm, report)
-        return dispatcher.start(compiled, held, locate)
+        return dispatcher.start(Compiled(compiled, hooks), held, locate)
 
     def _prepare(
         self, gm: fx.GraphModule, examples: list[object]

@@ -29,6 +29,7 @@ from ._dynamo.sources import Locator
 from ._plan.problems import Problem
 from ._rewrite.adapter import Adapter, adapter, checking_adapter
 from ._rewrite.draft import Holdings
+from ._rewrite.hooks import LaterHooks
 from ._rewrite.layout import Layout
 
 # A model's weight stays an input once another tensor has taken its place so many times.
@@ -49,8 +50,15 @@ _MANY_FLOATS = (
     "without the backend. Pass it as a tensor, or pass floats='inputs'"
 )
 Arguments = Sequence[Any]
-# Calls the backend for other holdings. None if the graph is to run without it.
-Compile = Callable[[Layout, Holdings, Arguments], Code | None]
+
+
+class Compiled(NamedTuple):
+    code: Code
+    hooks: LaterHooks
+
+
+# Calls the backend for other holdings.
+Compile = Callable[[Layout, Holdings, Arguments], Compiled]
 
 
 class _Key(NamedTuple):
@@ -68,6 +76,7 @@ class _Entry:
     # The same, behind a check that the call has this entry's weights and floats.
     checked: Adapter
     held: list[torch.Tensor]
+    hooks: LaterHooks
     # When any of these dies, the entry is dropped.
     holders: list[weakref.ref[object]] = field(default_factory=list)
 
@@ -93,7 +102,7 @@ class Dispatcher:
         # By model and weight: the id of the tensor last compiled there, and how many came before.
         self._history: Any = WeakIdKeyDictionary()
 
-    def start(self, compiled: Code, held: Holdings, locate: Locator) -> Code:
+    def start(self, compiled: Compiled, held: Holdings, locate: Locator) -> Code:
         """Take the code for the traced model. The result is what Dynamo calls."""
         self._count_replacements(held, locate)
         self._traced = self._add(frozenset(), held, compiled, locate)
@@ -115,7 +124,11 @@ class Dispatcher:
         if entry is None:
             with context.LOCK:
                 entry = self._find(args) or self._compile_for(args)
-        return entry.run(args) if entry else self._eagerly(*args)
+        if entry is None:
+            return self._eagerly(*args)
+        if any(entry.hooks.stores):
+            entry.hooks.follow()
+        return entry.run(args)
 
     def _holdings(self, args: Arguments, released: frozenset[str]) -> Holdings:
         at, weights = self._positions, self._layout.weights
@@ -195,18 +208,13 @@ class Dispatcher:
         return next((one for one in objects if not static.is_a(one, torch.Tensor)), self)
 
     def _add(
-        self, released: frozenset[str], held: Holdings, compiled: Code | None, locate: Locator
+        self, released: frozenset[str], held: Holdings, compiled: Compiled, locate: Locator
     ) -> _Key:
         layout, key = self._layout.releasing(released), _key(released, held)
-        if compiled is None:
-            compiled, layout = (
-                self._eagerly,
-                dataclasses.replace(layout, order=tuple(layout.inputs)),
-            )
-        checked = checking_adapter(compiled, layout, held, self._choose)
-        entry = self._entries[key] = _Entry(
-            adapter(compiled, layout), checked, [*held.weights.values()]
-        )
+        code, hooks = compiled
+        checked = checking_adapter(code, layout, held, hooks.stores, self._choose)
+        entry = _Entry(adapter(code, layout), checked, [*held.weights.values()], hooks)
+        self._entries[key] = entry
         holders = [self._holder(name, locate) for name in held.weights]
         holders += [self._owner(name, locate) for name in released]
         drop = functools.partial(self._drop, key)

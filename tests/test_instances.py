@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -155,11 +156,32 @@ def test_a_layers_weight_that_is_replaced_at_every_call(name):
     assert (counter.compiles, counter.calls) == (4, 10)
 
 
-def test_a_hook_on_only_one_instance_runs():
-    first, second = net(), net()
-    second.layers[0].register_forward_hook(lambda module, args, result: result * 3)
-    for model in (first, second, first):
-        check(model, wrap("eager"), torch.ones(4))
+@either_backend
+@pytest.mark.parametrize("on_a_layer", [False, True])
+def test_a_hook_on_only_one_instance_runs(name, on_a_layer):
+    first, second, counter = Chain(net()), Chain(net()), Counter(name)
+    hooked = second.layers[0].layers[0] if on_a_layer else second.layers[0]
+    hooked.register_forward_hook(lambda module, args, result: result * (3 + (module is hooked)))
+    with pytest.warns(CompatWarning, match="has a hook") if on_a_layer else nullcontext():
+        for model in (first, second, first):
+            check(model, wrap(counter, strict=True), torch.ones(4))
+    assert counter.calls == 3 - on_a_layer
+
+
+def test_hooks_that_come_and_go_after_compiling():
+    model, counter, x = net(), Counter(), torch.ones(4)
+    check(model, wrap(counter), x)
+    handles = [
+        model.layers[0].register_forward_pre_hook(
+            lambda m, a, k: ((a[0] + 1,), k), with_kwargs=True
+        ),
+        model.layers[1].register_forward_hook(lambda module, args, result: result * 3),
+    ]
+    for handle in handles:
+        check(model, wrap(counter), x)
+        handle.remove()
+    check(model, wrap(counter), x)
+    assert (counter.compiles, counter.calls) == (1, 4)
 
 
 def test_a_backends_error_for_a_further_model_is_raised_as_dynamo_would():

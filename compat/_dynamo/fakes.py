@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .examples import expression
@@ -62,6 +62,8 @@ class OperatorLog(TorchDispatchMode):
         self.number(given)
 
     def number(self, value: object) -> object:
+        if value is None or type(value) in (int, bool, float):
+            return value
         if isinstance(value, torch.Tensor):
             if id(value) not in self._numbers:
                 self._numbers[id(value)] = f"%{next(self._count)}", value
@@ -74,10 +76,49 @@ class OperatorLog(TorchDispatchMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = self._run(func, args, kwargs)
         if func is torch.ops.aten.clone.default and kwargs:
             # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.
             self._numbers[id(result)] = self.number(args[0]), result
         elif result is None or isinstance(result, (torch.Tensor, tuple, list)):
             self.operators.append((func, self.number([args, list(kwargs.items()), result])))
         return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> object:
+        return func(*args, **kwargs)
+
+
+class MetaLog(OperatorLog):
+    """The same on meta tensors, working out each operator's result once for each kind of call."""
+
+    def __init__(self, given: Sequence[torch.Tensor], results: dict[str, object]) -> None:
+        super().__init__(given)
+        self._results = results
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> object:
+        if func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs)
+        key = repr((id(func), _geometry([*args, *kwargs.items()])))
+        if key not in self._results:
+            self._results[key] = func(*args, **kwargs)
+        return as_meta(self._results[key])
+
+
+def _geometry(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    return list(map(_geometry, value)) if isinstance(value, (tuple, list)) else value
+
+
+def as_meta(value: Any) -> Any:
+    """A new meta tensor like each of these."""
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return type(value)(map(as_meta, value)) if isinstance(value, (tuple, list)) else value
+
+
+def fits_meta(example: object) -> bool:
+    """It is a plain fake tensor with fixed sizes."""
+    if type(example) is not FakeTensor or example.layout is not torch.strided:
+        return False
+    return all(type(size) is int for size in (*example.shape, *example.stride()))

@@ -13,6 +13,7 @@ from .frame import Frame
 from .sources import Source
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_FLAGS = (*(f"{name}_with_kwargs" for name in FORWARD_HOOKS), "_forward_hooks_always_called")
 _HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 
 

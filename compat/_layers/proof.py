@@ -7,6 +7,7 @@ same operands, and if every value that leaves the nodes is a part of the layer's
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Iterator, Mapping
@@ -19,12 +20,14 @@ from torch.fx.node import map_aggregate
 
 from .._base import static
 from .._dynamo.examples import example_of
-from .._dynamo.fakes import NoFastPath, OperatorLog, faking
+from .._dynamo.fakes import MetaLog, NoFastPath, OperatorLog, as_meta, faking, fits_meta
 from .._rewrite.twins import is_setting, twin_of
 from .regions import Region
 
 logger = logging.getLogger("compat.proof")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+# From so many nodes on, a proof is first tried on meta tensors, which are faster than fake ones.
+_LARGE = 40
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The nodes of a layer's tensors, by the tensor's id.
 Weights = Mapping[int, fx.Node]
@@ -46,14 +49,18 @@ class Prover:
     def prove(self, region: Region, call: Arguments, weights: Weights) -> Proof | None:
         signature = self._signature(region, call, weights)
         if signature not in self._known:
-            self._known[signature] = self._try(
-                region, call, weights, contextlib.nullcontext()
-            ) or self._try(region, call, weights, NoFastPath())
+            attempts = [(contextlib.nullcontext(), False), (NoFastPath(), False)]
+            if _is_large_and_plain(region):
+                attempts.insert(0, (NoFastPath(), True))
+            proofs = (self._try(region, call, weights, *attempt) for attempt in attempts)
+            self._known[signature] = next(filter(None, proofs), None)
         return self._known[signature]
 
-    def _try(self, region: Region, call: Arguments, weights: Weights, mode: Any) -> Proof | None:
+    def _try(
+        self, region: Region, call: Arguments, weights: Weights, mode: Any, on_meta: bool
+    ) -> Proof | None:
         try:
-            return self._compare(region, call, weights, mode)
+            return self._compare(region, call, weights, mode, on_meta)
         except Exception:  # Wrong arguments may raise anything.
             logger.debug("%s refused %s", type(region.layer).__name__, call, exc_info=True)
             return None
@@ -84,16 +91,19 @@ class Prover:
         return repr(map_aggregate(everything, spell))
 
     def _compare(
-        self, region: Region, call: Arguments, weights: Weights, mode: Any
+        self, region: Region, call: Arguments, weights: Weights, mode: Any, on_meta: bool
     ) -> Proof | None:
         outside: list[fx.Node] = []
         fx.map_arg((call, [node.all_input_nodes for node in region.nodes]), outside.append)
         inside = set(region.nodes)
         examples = {node: example_of(node) for node in outside if node not in inside}
         tensors = {id(e): e for e in examples.values() if isinstance(e, torch.Tensor)}
-        with faking(next(iter(tensors.values())), region.autocasts):
+        log = functools.partial(MetaLog, results={}) if on_meta else OperatorLog
+        with torch.no_grad() if on_meta else faking(next(iter(tensors.values())), region.autocasts):
             # Aliases, so that work in place leaves Dynamo's own examples as they are.
-            aliases = {key: example.detach() for key, example in tensors.items()}
+            aliases = {
+                key: as_meta(one) if on_meta else one.detach() for key, one in tensors.items()
+            }
             values = {
                 node: self._constants.get(node.name, aliases.get(id(example), example))
                 for node, example in examples.items()
@@ -104,23 +114,36 @@ class Prover:
                 if id(real) not in held and weights.get(id(real)) in values:
                     held[id(real)] = values[weights[id(real)]]
                 elif id(real) not in held:
-                    held[id(real)] = torch.empty(real.shape, dtype=real.dtype, device=real.device)
+                    device = "meta" if on_meta else real.device
+                    held[id(real)] = torch.empty(real.shape, dtype=real.dtype, device=device)
                 return held[id(real)]
 
             layer = twin_of(region.layer, fake)
             args, kwargs = fx.map_arg(call, values.__getitem__)
             given = [*aliases.values(), *held.values()]
-            with mode, OperatorLog(given) as called:
+            with mode, log(given) as called:
                 result = layer.forward(*args, **kwargs)
-            with mode, OperatorLog(given) as inlined:
+            with mode, log(given) as inlined:
                 for node in region.nodes:
                     values[node] = _run(node, values)
-        if called.operators != inlined.operators:
+        # A part of a tuple that has no node would stay in the graph as a meta tensor.
+        if called.operators != inlined.operators or (on_meta and isinstance(result, tuple)):
             return None
         parts = [(called.number(part), indices) for indices, part in _parts(result)]
         numbered = (inlined.number(values[node]) for node in region.nodes)
         pairs = itertools.product(enumerate(numbered), parts)
         return Proof(result, {at: indices for (at, mine), (part, indices) in pairs if mine == part})
+
+
+def _is_large_and_plain(region: Region) -> bool:
+    """It runs only torch's own code, on ordinary tensors with fixed sizes."""
+    if len(region.nodes) < _LARGE or region.autocasts:
+        return False
+    operands = {operand for node in region.nodes for operand in node.all_input_nodes}
+    modules = list(region.layer.modules())
+    code = [*modules, *(value for m in modules for value in vars(m).values() if callable(value))]
+    examples = map(example_of, operands.difference(region.nodes))
+    return all(map(static.from_torch, code)) and all(map(fits_meta, examples))
 
 
 def _settings(module: nn.Module) -> list[tuple[str, object]]:

@@ -35,6 +35,8 @@ class Folds:
     enclosed: frozenset[AnalysedInput] = frozenset()
     floats: frozenset[str] = frozenset()
     problems: tuple[Problem, ...] = ()
+    # The ids of the layers that become `call_module` nodes.
+    called: frozenset[int] = frozenset()
 
 
 def plan_layers(
@@ -83,6 +85,7 @@ def plan_layers(
         frozenset(one for one in weights if covered.issuperset(one.node.users)),
         _floats(covered, inputs),
         tuple(_problems(analysis, failures)),
+        frozenset(made.identity for _, made in folded if not made.is_method),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from .._analysis.result import Analysis
@@ -99,7 +99,9 @@ def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -
     )
     guards = None
     if analysis.can_guard:
-        unhooked = _called_modules(analysis) if held or folds.held else ()
+        unhooked: tuple[Source, ...] = ()
+        if held or folds.held:
+            unhooked = _called_modules(analysis, folds.called if held else ())
         values = {**weights.shapes, **numbers.values}
         guards = Guards(weights.symbols + numbers.symbols, unhooked, values, bool(unhooked or held))
     problems = weights.problems + folds.problems + numbers.problems + arranged.problems
@@ -137,12 +139,18 @@ def _would_hold(analysis: Analysis, options: Options) -> bool:
     return (weights and options.weights != "inputs") or (floats and options.floats == "constants")
 
 
-def _called_modules(analysis: Analysis) -> tuple[Source, ...]:
-    """Dynamo shares a trace among models without looking for hooks that only one of them has."""
+def _called_modules(analysis: Analysis, watched: Iterable[int]) -> tuple[Source, ...]:
+    """Dynamo shares a trace among models without looking for hooks that only one of them has.
+
+    The adapter looks for those in the layers that are `watched`. The others need a guard.
+    """
     assert analysis.layers is not None and analysis.walk is not None
     called = {id(call.region.layer): None for call in analysis.walk.calls}
     for node in analysis.gm.graph.nodes:
         called.update(dict.fromkeys(map(module_id, node.meta.get("nn_module_stack", ()))))
     modules = analysis.layers.modules
+    for key in watched:
+        for part in modules.by_id[key].modules():
+            called.pop(id(part), None)
     sources = (modules.source(modules.by_id[key]) for key in called if key in modules.by_id)
     return tuple(source for source in sources if analysis.locate(source).path)

@@ -35,10 +35,12 @@ def adapter(compiled: Code, layout: Layout) -> Adapter:
     return _generate("a", compiled, layout, "", {})
 
 
-def checking_adapter(compiled: Code, layout: Layout, held: Holdings, otherwise: Adapter) -> Adapter:
-    """`otherwise` serves a call with other weights or floats than the code holds."""
-    scope: dict[str, object] = {"otherwise": otherwise}
-    differences = []
+def checking_adapter(
+    compiled: Code, layout: Layout, held: Holdings, hooks: Sequence[object], otherwise: Adapter
+) -> Adapter:
+    """`otherwise` serves a call with other weights or floats than the code holds, or with hooks."""
+    scope: dict[str, object] = {"otherwise": otherwise, "hooks": hooks}
+    differences = ["any(hooks)"] if hooks else []
     for position, name in enumerate(layout.inputs):
         if name in held.weights:
             scope[f"held{position}"] = held.weights[name]

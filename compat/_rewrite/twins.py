@@ -7,11 +7,13 @@ of that may reach the model, which another thread may be running.
 from __future__ import annotations
 
 import collections
+import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import static
 
@@ -20,6 +22,7 @@ MAX_ITEMS = 256
 _MAX_DEPTH = 4
 _CONTAINERS = (list, tuple, set, dict, collections.OrderedDict)
 Convert = Callable[[torch.Tensor], torch.Tensor]
+_originals = WeakIdKeyDictionary()
 
 
 def twin_of(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Module:
@@ -34,7 +37,12 @@ def twin_of(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Mo
     state.pop("_compiled_call_impl", None)  # `layer.compile()` has bound it to the original.
     twin = object.__new__(type(layer))
     vars(twin).update(state)
+    _originals[twin] = weakref.ref(layer)
     return twin
+
+
+def original_of(twin: nn.Module) -> nn.Module | None:
+    return _originals[twin]() if twin in _originals else None
 
 
 def is_setting(value: Any) -> bool:
