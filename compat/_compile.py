@@ -82,7 +82,7 @@ class Compiler:
         gm, example_inputs, count = given.pop(at), given.pop(inputs_at), len(args)
 
         def call(graph: fx.GraphModule, examples: Sequence[object]) -> object:
-            full = given | {at: graph, inputs_at: examples}
+            full: dict[Any, Any] = given | {at: graph, inputs_at: examples}
             positional = [full.pop(position) for position in range(count)]
             with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
                 return backend(*positional, **full)

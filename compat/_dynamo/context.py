@@ -50,7 +50,7 @@ class SavedContext:
     ) -> Result:
         """Call `work` with example inputs that are made from the arguments of a call."""
         context = TracingContext(self._fake_mode or FakeTensorMode(shape_env=self._shape_env))
-        examples = []
+        examples: list[object] = []
         for kept, value in zip(self._examples, args, strict=True):
             if isinstance(kept, _TensorExample) and isinstance(value, torch.Tensor):
                 examples.append(tensor := _with_first_sizes(value, kept))
@@ -133,7 +133,7 @@ def _forget_tensors(context: Any) -> None:
         converter.describer.lookup_tensor.clear()
 
 
-def release_tensors(backend: object, gm: fx.GraphModule) -> None:
+def release_tensors(backend: Any, gm: fx.GraphModule) -> None:
     """Dynamo does this for a registered backend, and cannot tell that a wrapped one is."""
     context = TracingContext.try_get()
     is_left_to_dynamo = getattr(config, "invalidate_compile_context_weakrefs", False) is None

@@ -57,7 +57,7 @@ class OperatorLog(TorchDispatchMode):
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.operators: list[object] = []
-        self._numbers: dict[int, tuple[str, torch.Tensor]] = {}
+        self._numbers: dict[int, tuple[object, object]] = {}
         self._count = itertools.count()
         self.number(given)
 

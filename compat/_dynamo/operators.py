@@ -80,7 +80,7 @@ def name_of(node: fx.Node) -> str:
 def _function_name(target: Target) -> str:
     if isinstance(target, torch._ops.HigherOrderOperator):  # Its module differs by release.
         return f"torch.ops.higher_order.{target.name()}"
-    if not hasattr(target, "__name__"):
+    if isinstance(target, str) or not hasattr(target, "__name__"):
         return type(target).__name__
     try:
         return fx.node._get_qualified_name(target).replace("_operator.", "operator.", 1)

@@ -49,7 +49,8 @@ class Prover:
     def prove(self, region: Region, call: Arguments, weights: Weights) -> Proof | None:
         signature = self._signature(region, call, weights)
         if signature not in self._known:
-            attempts = [(contextlib.nullcontext(), False), (NoFastPath(), False)]
+            attempts: list[tuple[object, bool]] = [(contextlib.nullcontext(), False)]
+            attempts.append((NoFastPath(), False))
             if _is_large_and_plain(region):
                 attempts.insert(0, (NoFastPath(), True))
             proofs = (self._try(region, call, weights, *attempt) for attempt in attempts)
@@ -104,7 +105,7 @@ class Prover:
             aliases = {
                 key: as_meta(one) if on_meta else one.detach() for key, one in tensors.items()
             }
-            values = {
+            values: dict[fx.Node, Any] = {
                 node: self._constants.get(node.name, aliases.get(id(example), example))
                 for node, example in examples.items()
             }

@@ -119,7 +119,9 @@ def _is_untagged(call: LayerCall, analysis: Analysis) -> bool:
         for node, operands in analysis.walk.operands.items()
         if node.op != "output" and any(operand.via == call.number for operand in operands)
     ]
-    own = [analysis.layers.matcher.counterpart(node) for node in users or [call.after] if node]
+    own = [analysis.layers.matcher.counterpart(node) for node in users]
+    if not users and call.after:
+        own = [analysis.layers.matcher.counterpart(call.after)]
     return not own or any(node and node.op.startswith("call") for node in own)
 
 
@@ -181,7 +183,7 @@ def _identities(
         if call and not made.nodes:
             after = own(call.after)
             if after is None or after.name not in inside:
-                calls[f"call {call.number}"] = made, after and after.name
+                calls[f"call {call.number}"] = made, after.name if after else None
     users = {}
     for node, operands in analysis.walk.operands.items() if calls else ():
         found = [Operand(own(operand.node), operand.via) for operand in operands]

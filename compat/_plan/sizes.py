@@ -36,7 +36,7 @@ def plan_sizes(analysis: Analysis, gone: Container[str]) -> tuple[ReadSizes | No
     ):
         example = example_of(tensor)
         if tensor.graph is graph and id(example) not in reshaped and tensor.name not in gone:
-            read = Read(tensor.name, "size", axis, after and after.name)
+            read = Read(tensor.name, "size", axis, after.name if after else None)
             reads[expression(example.shape[axis])].append(read)
     is_used = any(one.node.users for one in numbers if one.role == "size")
     if not is_used and not any(name_of(node) in NEW_ARITHMETIC for node in graph.nodes):

@@ -81,7 +81,9 @@ def attach(
         after = loads.get(key) if isinstance(key, int) and analysis.is_whole else None
         is_placed = key in ranks
         weights.append(
-            Weight(node.name, source, named, is_placed, after and after.name, node in written)
+            Weight(
+                node.name, source, named, is_placed, after.name if after else None, node in written
+            )
         )
     if ordered == found and not any(weight.path for weight in weights):
         return None

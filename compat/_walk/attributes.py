@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import types
 from typing import Any
 
@@ -26,6 +27,7 @@ from .values import (
     Super,
     Tensor,
     Value,
+    natively,
 )
 
 METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
@@ -46,6 +48,7 @@ def get(walk: Walk, target: Value, name: str) -> Value:
         return _of_builtin(walk, target, name)
     if name == "forward" and _has_torch_forward(walk, target):
         return Bound(NativeMethod(name), (target,))
+    hook: Value
     try:
         if hook := python_method(walk, target, "__getattribute__"):
             return walk.call(hook, [name])
@@ -88,7 +91,7 @@ def lookup(walk: Walk, target: Object, name: str) -> Value:
         if name == "__dict__" and target.live is MISSING:
             return target.fields
         if name in (fields := static.field_names(target.cls)):
-            return target.content[fields.index(name)]
+            return natively(operator.getitem, target.content, fields.index(name))
         if inherits(target.cls, type) and type(on_class) not in static.SLOTS:
             members = class_attribute(target.live, "_member_map_")  # Those of an Enum.
             if members is not MISSING and name in members:
@@ -117,6 +120,7 @@ def _bind(walk: Walk, found: Any, target: Object, name: str, on_class: bool = Fa
     if found is MISSING or kind in static.SLOTS:
         raise Raised(AttributeError)
     cls = target if inherits(target.cls, type) else walk.heap.adopt(target.cls)
+    assert isinstance(cls, Object)
     if kind is staticmethod:
         return walk.heap.adopt(found.__func__, path)
     if kind is types.ClassMethodDescriptorType or (

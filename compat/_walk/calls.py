@@ -80,6 +80,7 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
         function, first, named = (
             attributes.get(walk, callee, n) for n in ("func", "args", "keywords")
         )
+        assert isinstance(first, tuple) and isinstance(named, dict)
         rules.operands(walk, *first, *named.values())
         return call(walk, function, [*first, *args], named | kwargs)
     special = class_attribute(cls, "__call__")
@@ -223,10 +224,11 @@ def _is_function_apply(live: Any) -> bool:
     )
 
 
-def _apply_function(walk: Walk, cls: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
+def _apply_function(walk: Walk, cls: Value, args: Sequence[Value], kwargs: Keywords) -> Value:
     """`autograd.Function.apply`."""
     rules.graph_operation(walk, args, kwargs)
-    takes_context = static.from_torch(attributes.get(walk, cls, "setup_context").live)
+    setup = attributes.get(walk, cls, "setup_context")
+    takes_context = isinstance(setup, Object) and static.from_torch(setup.live)
     context = [Object(torch.autograd.function.FunctionCtx)] if takes_context else []
     forward = attributes.get(walk, cls, "forward")
     return tensors.higher_order(

@@ -43,7 +43,7 @@ class Heap:
             return constant
         return Loaded(live, path, owned)
 
-    def adopt(self, live: object, path: AccessPath | None = None) -> Any:
+    def adopt(self, live: object, path: AccessPath | None = None) -> Value:
         """A live class or function, ready for use."""
         return self.touch(self.load(live, path))
 
@@ -64,7 +64,8 @@ class Heap:
         """The same, but a tensor counts as loaded here, and will again at its next touch."""
         if not isinstance(value, Loaded) or not is_a(value.live, torch.Tensor):
             return self.touch(value)
-        return self._open(value)
+        tensor: Tensor = self._open(value)
+        return tensor
 
     def tensors(self, values: Iterable[Value]) -> Iterator[Tensor]:
         """Touch the values and their items, depth first, as far as the caller iterates."""

@@ -237,13 +237,13 @@ class Machine:
 
     def do_match_class(self, positional: int) -> None:
         walk, (subject, cls, names) = self.walk, rules.operands(self.walk, *self.take(3))
-        found = None
+        found: tuple[Value, ...] | None = None
         if builtin_stubs.is_instance(walk, subject, cls):
             if positional and not isinstance(subject, Object):
                 found = (subject,)
             else:
                 leading = attributes.get(walk, cls, "__match_args__") if positional else ()
-                names = leading[:positional] + names
+                names = (*protocols.unpack(walk, leading)[:positional], *names)
                 found = tuple(attributes.get(walk, subject, name) for name in names)
         self.stack.append(found)
 

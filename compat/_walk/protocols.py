@@ -50,7 +50,7 @@ def content(value: Value) -> Any:
 
 
 def operate(walk: Walk, function: Any, *values: Value) -> Value:
-    name = function.__name__.strip("_")
+    name: str = function.__name__.strip("_")
     plain = name[1:] if name[0] == "i" and name != "invert" else name
     attempts: list[tuple[Any, ...]] = [
         (values[0], f"__{name}__", *values[1:]),
@@ -93,7 +93,7 @@ def _item(walk: Walk, function: Any, container: Value, key: Value) -> Value:
         ):
             raise
     factory = attributes.get(walk, container, "default_factory")
-    return container.content.setdefault(key, walk.call(factory, []))
+    return natively(container.content.setdefault, key, walk.call(factory, []))
 
 
 def store_item(walk: Walk, container: Value, key: Value, value: Value) -> None:
@@ -145,10 +145,10 @@ def iterate(walk: Walk, value: Value, count: Value = UNKNOWN) -> Iterator[Value]
     """An iterator over the items, untouched. `count` serves where their number is unknown."""
     if isinstance(value, Tensor) or value is UNKNOWN:
         known = length(walk, value)
-        if known is UNKNOWN and count is UNKNOWN:
+        count = count if known is UNKNOWN else known
+        if not isinstance(count, int):
             raise Lost("it loops over a value that depends on code outside Python")
-        indices = range(count if known is UNKNOWN else known)
-        return iter([tensors.operate(walk, "getitem", [value, index]) for index in indices])
+        return iter([tensors.operate(walk, "getitem", [value, index]) for index in range(count)])
     if isinstance(value, Object) and value.content is MISSING:
         if class_attribute(value.cls, "__next__") is not MISSING:
             return _until(walk, StopIteration, value, "__next__")
@@ -156,9 +156,9 @@ def iterate(walk: Walk, value: Value, count: Value = UNKNOWN) -> Iterator[Value]
             return _until(walk, IndexError, value, "__getitem__")
     if (result := special(walk, value, "__iter__")) is not MISSING:
         return iterate(walk, result)
-    if (result := natively(iter, content(value))) is UNKNOWN:
+    if not isinstance(items := natively(iter, content(value)), Iterator):
         raise Lost(f"it loops over a {type_of(value).__name__}")
-    return result  # type: ignore[no-any-return]
+    return items
 
 
 def _until(walk: Walk, stop: type, value: Object, name: str) -> Iterator[Value]:

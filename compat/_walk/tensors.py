@@ -84,10 +84,11 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
     sizes = [hint(size) for size in example.shape]
     if None in sizes:
         shape = tuple(UNKNOWN if size is None else size for size in sizes)
-        whole = {"size": shape, "dim": len(shape)}.get(name, UNKNOWN)
+        answers: Keywords = {"size": shape, "dim": len(shape)}
+        whole = answers.get(name, UNKNOWN)
         return natively(operator.getitem, whole, *args) if args else whole
     if name == "size" and not kwargs:
-        return natively(operator.getitem, sizes, *args) if args else torch.Size(sizes)
+        return natively(operator.getitem, sizes, *args) if args else natively(torch.Size, sizes)
     strides = [hint(stride) for stride in example.stride()]
     stand_in = torch.empty_strided(sizes, strides, dtype=example.dtype, device="meta")
     return natively(getattr(stand_in, name), *args, **kwargs)
@@ -157,7 +158,7 @@ def higher_order(
     if node is None:  # This release traced it in line.
         return walk.call(bodies[0], list(args), kwargs)
     owner = node.graph.owning_module
-    parts = [getattr(owner, a.target) for a in node.all_input_nodes if a.op == "get_attr"]
+    parts = [getattr(owner, str(a.target)) for a in node.all_input_nodes if a.op == "get_attr"]
     graphs = [part.graph for part in parts if isinstance(part, fx.GraphModule)]
     outer = walk.cursor
     try:

@@ -154,11 +154,12 @@ Value: TypeAlias = (
 Keywords: TypeAlias = "dict[str, Value]"
 
 
-def natively(function: Callable[..., object], *args: object, **kwargs: object) -> Any:
+def natively(function: Callable[..., Any], *args: object, **kwargs: object) -> Value:
     """Apply one of Python's own operations to the walk's values."""
     try:
-        return function(*args, **kwargs)
+        result: Value = function(*args, **kwargs)
     except (Unknowable, TypeError):
         return UNKNOWN
     except (LookupError, StopIteration, ValueError, ArithmeticError) as error:
         raise Raised(type(error)) from None
+    return result

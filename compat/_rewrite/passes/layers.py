@@ -6,7 +6,7 @@ import hashlib
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import fx, nn
 
@@ -112,7 +112,7 @@ def _erase_unused(graph: fx.Graph, candidates: set[fx.Node]) -> None:
 def insert_call(call: Call, draft: Draft, first: fx.Node | None = None) -> fx.Node:
     """`first` is the first of the nodes that it replaces."""
 
-    def resolve(value: object) -> object:
+    def resolve(value: object) -> Any:
         if not isinstance(value, NodeValue):
             return value
         return draft.nodes.get(value.via or value.name) or draft.nodes[value.name]
@@ -121,7 +121,8 @@ def insert_call(call: Call, draft: Draft, first: fx.Node | None = None) -> fx.No
     if call.identity not in draft.names:
         draft.add(call.identity, Member(twin_of(layer), call.source), call.path)
     target = draft.names[call.identity]
-    args, kwargs = fx.node.map_aggregate((call.args, dict(call.kwargs)), resolve)  # type: ignore[arg-type,misc]
+    given: Any = call.args, dict(call.kwargs)
+    args, kwargs = fx.node.map_aggregate(given, resolve)
     if call.is_method:
         receiver = graph.create_node("get_attr", target, name=target.lower())
         receiver.meta["example_value"] = draft.members[target].value

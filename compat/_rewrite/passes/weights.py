@@ -14,6 +14,7 @@ from ..._base.paths import AccessPath
 from ..._dynamo.graphs import Member, attribute_of
 from ..._dynamo.sources import Source
 from ..draft import Draft, Topic
+from ..names import member_name
 from ..twins import tensors_of
 
 
@@ -64,9 +65,9 @@ class AttachWeights:
 
 def _target(weight: Weight, draft: Draft) -> str:
     old = draft.nodes[weight.node]
-    if weight.path is None:
-        return str(old.target)
     is_dynamos = old.op == "get_attr"
+    if weight.path is None or (is_dynamos and old.target == member_name(weight.path)):
+        return str(old.target)
     tensor = (
         attribute_of(draft.original, old.target) if is_dynamos else draft.held.weights[weight.node]
     )

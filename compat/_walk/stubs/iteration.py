@@ -82,7 +82,10 @@ def _reduce(walk: Walk, function: Value, iterable: Value, *initial: Value) -> Va
 def _accumulate(walk: Walk, iterable: Value, func: Value = None, *, initial: Value = None) -> Value:
     step = func or walk.heap.adopt(operator.add)
     items = protocols.unpack(walk, iterable)
-    return iter(list(itertools.accumulate(items, lambda *p: walk.call(step, p), initial=initial)))
+    totals: list[Value] = [] if initial is None else [initial]
+    for item in items:
+        totals.append(walk.call(step, [totals[-1], item]) if totals else item)
+    return iter(totals)
 
 
 @builtin(sum)
@@ -97,9 +100,9 @@ def _rank(function: Native, walk: Walk, /, *args: Value, key: Value = None, **re
     if not items:
         return natively(function, items, **rest)
     chosen = natively(function, range(len(items)), key=ranks.__getitem__, **rest)
-    if chosen is UNKNOWN:
-        return UNKNOWN
-    return items[chosen] if type(chosen) is int else [items[index] for index in chosen]
+    if isinstance(chosen, list):
+        return [natively(operator.getitem, items, index) for index in chosen]
+    return items[chosen] if isinstance(chosen, int) else UNKNOWN
 
 
 @builtin(all, any, told_which=True)

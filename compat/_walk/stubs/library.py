@@ -83,7 +83,8 @@ def _partial(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
 def _signature(walk: Walk, function: Value, **_: Value) -> Value:
     function, bound = rules.operand(walk, function), 0
     if isinstance(function, Bound):
-        function, bound = function.function, len(function.args)
+        bound = len(function.args)
+        function = function.function
     if not isinstance(function, Object) or function.cls is not types.FunctionType:
         return UNKNOWN
     signature = inspect.signature(function.live)
