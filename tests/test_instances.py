@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 from compat.backend import wrap
 from compat.errors import CompatWarning
@@ -255,3 +256,49 @@ def test_a_reset_reaches_the_cuda_graphs_of_an_earlier_compilation():
     assert cudagraph_trees.MarkStepBox.mark_step_counter
     wrap("inductor").reset()
     assert not cudagraph_trees.MarkStepBox.mark_step_counter
+
+
+class Busy(Chain):
+    def __init__(self, how):
+        super().__init__(nn.Linear(4, 4))
+        self.how, self.gain = how, nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        (fc,) = self.layers
+        if self.how == "checkpoint":
+            return checkpoint(lambda a: fc(a) * self.gain, x, use_reentrant=False)
+        if self.how == "cond":
+            return torch.cond(x.sum() > 0, lambda a: fc(a), lambda a: a * self.gain, (x,))
+        if self.how == "unbacked":
+            return fc(x[x[:, 0] > 0]) * self.gain
+        if self.how == "item":
+            return fc(x) * self.gain * x.sum().long().item()
+        return fc(x) * self.gain
+
+
+SURROUNDINGS = {
+    "checkpoint": nullcontext,
+    "cond": torch.no_grad,
+    "unbacked": lambda: torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
+    "item": lambda: torch._dynamo.config.patch(capture_scalar_outputs=True),
+    "autocast": lambda: torch.autocast("cpu"),
+    "inference": torch.inference_mode,
+    "device": lambda: torch.device("cpu"),
+    "saved hooks": lambda: torch.autograd.graph.save_on_cpu(),
+}
+
+
+@either_backend
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("how", SURROUNDINGS)
+def test_a_further_model_in_other_surroundings(name, how, dynamic):
+    def outcome(decorate):
+        torch._dynamo.reset()
+        counter = Counter(name)
+        with SURROUNDINGS[how]():
+            for model, x in zip(models, batches, strict=True):
+                check(model, decorate(counter), x, dynamic=dynamic)
+        return counter.calls
+
+    models, batches = [Busy(how), Busy(how)], [torch.randn(5, 4), torch.randn(5 + dynamic, 4)]
+    assert outcome(wrap) == outcome(lambda backend: backend) > 0
