@@ -69,19 +69,7 @@ MEMBERS = [
 def program(seed):
     """The source of the class `Net`, whose `forward` takes two tensors of shape (batch, 3, 4)."""
     rng, tensors = random.Random(seed), ["x", "y"]
-
-    def fill(form, depth):
-        head, *pieces = form.split("{")
-        for piece in pieces:
-            if piece[0] != "t":
-                head += "self." + rng.choice(list(LAYERS if piece[0] == "l" else nets.WEIGHTS))
-            elif depth and rng.random() < 0.3:
-                head += fill(rng.choice(EXPRESSIONS), depth - 1)
-            else:
-                head += rng.choice(tensors)
-            head += piece[2:]
-        return head
-
+    fill = nets.filler(rng, LAYERS, EXPRESSIONS, tensors)
     body = rng.sample(UPDATES, rng.choice([0, 0, 1, 2]))
     for step in range(rng.randint(1, 4)):
         form = rng.choice(STATEMENTS) if rng.random() < 0.5 else "{a} = " + rng.choice(EXPRESSIONS)
