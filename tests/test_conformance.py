@@ -9,13 +9,32 @@ from support import TORCH
 from compat.backend import wrap
 from compat.errors import CompatWarning
 
-# The entries of docs/differences.md: the program, its first and last release, and the levels.
-KNOWN = {
-    "realistic/clip_gradients": (6, 99, {"outputs"}),
-    "dynamic/float_across_break": (6, 99, {"outputs"}),
-    "layers/updates_state_in_place": (5, 99, {"outputs"}),
-    "layers/recurrent_cells": (5, 5, {"layers", "names"}),
-}
+# The entries of docs/differences.md: the program, the first and last minor release of torch 2 on
+# which it differs, and the levels at which it does.
+EVERY_LEVEL = "order inputs outputs layers names weights operators body"
+KNOWN = [
+    ("constructs/autograd_function", 4, 10, "body"),
+    ("constructs/autograd_function", 11, 99, "body operators"),
+    ("constructs/autograd_function_without_grad", 8, 99, "body"),
+    ("constructs/generator", 7, 99, "body"),
+    ("constructs/generator_expression", 7, 99, "body"),
+    ("constructs/partial_of_a_builtin", 6, 99, "body operators"),
+    ("dynamic/float_across_break", 6, 99, "body operators outputs"),
+    ("dynamic/float_in_checkpoint", 6, 99, "body"),
+    ("dynamic/float_in_checkpoint", 7, 15, "operators"),
+    ("layers/parameters_listed", 7, 99, "body"),
+    ("layers/recurrent_cells", 5, 5, "body layers names operators weights"),
+    ("layers/updates_state_in_place", 5, 99, "body outputs"),
+    ("realistic/adam_step", 12, 99, "body"),
+    ("realistic/clip_gradients", 6, 99, "body outputs"),
+    ("realistic/multi_task_loss", 7, 99, "body"),
+    ("realistic/runge_kutta", 7, 99, "body"),
+    ("architectures/dice_loss", 4, 99, "body inputs names order outputs"),
+    ("architectures/prior", 4, 99, EVERY_LEVEL),
+    ("architectures/seg_resnet", 4, 99, EVERY_LEVEL),
+]
+# These say so when they differ.
+WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
 PROGRAMS = [
     pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in NEEDS else [])
@@ -29,10 +48,12 @@ def test_program(program):
     suite, name = program.split("/")
     if suite in NEEDS:
         pytest.importorskip(NEEDS[suite])
-    first, last, levels = KNOWN.get(program, (0, 0, set()))
-    expected = levels if (2, first) <= TORCH <= (2, last) else set()
+    expected = set()
+    for known, first, last, levels in KNOWN:
+        if known == program and (2, first) <= TORCH <= (2, last):
+            expected.update(levels.split())
     old = conformance.recorded(suite)[name]
-    with pytest.warns(CompatWarning) if "layers" in expected else contextlib.nullcontext():
+    with pytest.warns(CompatWarning) if expected and program in WARN else contextlib.nullcontext():
         missed, new = conformance.misses(conformance.load(suite)[name], old, wrap)
     assert missed == expected, f"2.3.1: {old}\nnow: {new}"
 
