@@ -49,7 +49,7 @@ def test_fx_quantization_finds_layers_and_takes_a_second_batch_size(wrapped):
     backend, model = quantize.QuantizingBackend(), quantize.Classifier().eval()
     compiled = torch.compile(model, backend=maybe_wrap(backend, wrapped))
     with torch.no_grad():
-        for batch in (8, 16, 12) if wrapped else (8,):
+        for batch in (8, 12, 10) if wrapped else (8,):
             x = torch.rand(batch, 3, 8, 8)
             torch.testing.assert_close(compiled(x), model(x), atol=0.15, rtol=0)
     assert backend.quantized == ([2, 2] if wrapped else [2 if TORCH < (2, 5) else 0])
