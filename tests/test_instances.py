@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Chain, Counter, check, either_backend, needs_setting, since, tensors
+from support import TORCH, Chain, Counter, check, either_backend, needs_setting, since, tensors
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
@@ -140,7 +140,9 @@ def test_a_tensor_that_grows_through_data_ends_up_an_input():
 
     counter, model = Counter(), Memory()
     model.bank = torch.ones(2)
-    with pytest.warns(CompatWarning, match="self.bank stays an input"):
+    # torch 2.5, like 2.3, does not check the size of a module's tensor, so it traces only once.
+    warns = pytest.warns(CompatWarning, match="self.bank stays an input")
+    with warns if TORCH >= (2, 6) else nullcontext():
         for size in range(2, 14):
             model.bank.data = torch.ones(size)
             check(model, wrap(counter, strict=True), torch.ones(4))
