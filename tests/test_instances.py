@@ -140,9 +140,9 @@ def test_a_tensor_that_grows_through_data_ends_up_an_input():
 
     counter, model = Counter(), Memory()
     model.bank = torch.ones(2)
-    # torch 2.5, like 2.3, does not check the size of a module's tensor, so it traces only once.
+    # Before 2.7 Dynamo does not notice the new size, so it traces only once.
     warns = pytest.warns(CompatWarning, match="self.bank stays an input")
-    with warns if TORCH >= (2, 6) else nullcontext():
+    with warns if TORCH >= (2, 7) else nullcontext():
         for size in range(2, 14):
             model.bank.data = torch.ones(size)
             check(model, wrap(counter, strict=True), torch.ones(4))
