@@ -73,7 +73,9 @@ def test_what_dynamo_attached_is_carried_over():
     outer, seen = intercept(wrap(backend))
     check(Net(), outer, *tensors(3))
     (new,), ((old, _),) = made, seen
-    assert new.meta == old.meta
+    # This one lists the weights that the graph holds, which Dynamo's does not.
+    refilled = {"dynamo_flat_name_to_original_fqn": None}
+    assert new.meta | refilled == old.meta | refilled
     assert new.compile_subgraph_reason is old.compile_subgraph_reason
     assert new._source_to_user_stacks is old._source_to_user_stacks
     assert {name for name, _ in new.named_parameters()} <= set(new._param_name_to_source)
