@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from support import REORDERED, TORCH, Spy, check, reordered, since, tensors
+from support import REORDERED, TORCH, Counter, Spy, check, reordered, since, tensors
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.two_tensor import TwoTensor
@@ -246,13 +246,18 @@ def test_an_exported_graph_keeps_its_signature(spy):
 
 
 @pytest.mark.skipif(TORCH < (2, 5), reason="compiling in several threads fails in torch itself")
-def test_threads(spy):
+@pytest.mark.parametrize("traced", [False, True], ids=["untraced", "traced"])
+def test_threads(traced):
     models, args, results = [Net().eval() for _ in range(4)], tensors(2), {}
-    barrier = threading.Barrier(len(models))
+    barrier, counter = threading.Barrier(len(models)), Counter()
+    backend = wrap(counter)
+    if traced:
+        check(models[0], backend, *args)
+        counter.calls = 0
 
     def work(model):
         barrier.wait()
-        compiled = torch.compile(model, backend=wrap(spy))
+        compiled = torch.compile(model, backend=backend)
         results[model] = [compiled(*args) for _ in range(20)][-1]
 
     threads = [threading.Thread(target=work, args=(model,)) for model in models]
@@ -262,4 +267,7 @@ def test_threads(spy):
         thread.join()
     for model in models:
         torch.testing.assert_close(results[model], model(*args))
-    assert len(spy.graphs) == len(models)
+    assert counter.calls == 20 * len(models)
+    # Each thread that finds no trace makes its own, and each trace compiles the models it meets.
+    traces = 1 if traced else len(threads)
+    assert len(models) <= counter.compiles <= traces * len(models)
