@@ -26,9 +26,9 @@ class Gated(torch.nn.Module):
         super().__init__()
         self.fc = torch.nn.Linear(4, 4)
 
-    def forward(self, x: torch.Tensor, gate: torch.Tensor) -> Any:
+    def forward(self, x: torch.Tensor, y: torch.Tensor, gate: torch.Tensor) -> Any:
         scale = gate
-        return self.fc(x) * scale
+        return self.fc(torch.sub(x, y)) * scale
 
 
 class Seen(NamedTuple):
@@ -43,9 +43,8 @@ class Seen(NamedTuple):
 
 
 def observe(
-    program: Callable[..., Any], shape: tuple[int, ...], decorate: Callable[..., Any]
+    program: Callable[..., Any], args: list[torch.Tensor], decorate: Callable[..., Any]
 ) -> Seen:
-    """`shape` is that of the second argument."""
     inputs: list[tuple[str, tuple[int, ...]]] = []
     layers: list[str] = []
 
@@ -55,7 +54,6 @@ def observe(
         layers.extend(node.target for node in gm.graph.nodes if node.op == "call_module")
         return gm.forward
 
-    args = torch.randn(2, 4), torch.randn(shape)
     torch.compiler.reset()
     result = torch.compile(program, backend=decorate(old_backend))(*args)
     return Seen(inputs, layers, torch.equal(result, program(*args)))
@@ -63,19 +61,23 @@ def observe(
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m compat", description=__doc__).parse_args()
-    checks: dict[str, tuple[Callable[..., Any], tuple[int, ...], Seen]] = {
-        "torch.matmul(x, y)": (fn, (4, 8), Seen([("L_x_", (2, 4)), ("L_y_", (4, 8))], [])),
-        "a model: scale = gate; return self.fc(x) * scale": (
+    checks: dict[str, tuple[Callable[..., Any], list[torch.Tensor], Seen]] = {
+        "torch.matmul(x, y)": (
+            fn,
+            [torch.randn(2, 4), torch.randn(4, 8)],
+            Seen([("L_x_", (2, 4)), ("L_y_", (4, 8))], []),
+        ),
+        "a model: scale = gate; return self.fc(torch.sub(x, y)) * scale": (
             Gated(),
-            (4,),
-            Seen([("L_gate_", (4,)), ("L_x_", (2, 4))], ["L__self___fc"]),
+            [torch.randn(2, 4), torch.randn(1, 4), torch.randn(4)],
+            Seen([("L_gate_", (4,)), ("L_x_", (2, 4)), ("L_y_", (1, 4))], ["L__self___fc"]),
         ),
     }
     print(f"dynamo-compat {__version__} on torch {torch.__version__}")
-    for title, (program, shape, expected) in checks.items():
+    for title, (program, args, expected) in checks.items():
         print(f"\n{title}")
-        print(f"without the shim: {observe(program, shape, lambda backend: backend)}")
-        seen = observe(program, shape, lambda backend: wrap(backend, strict=True))
+        print(f"without the shim: {observe(program, args, lambda backend: backend)}")
+        seen = observe(program, args, lambda backend: wrap(backend, strict=True))
         print(f"with the shim:    {seen}")
         if seen != expected:
             print(f"FAILED: torch 2.3 gives {expected} and eager's result")

@@ -36,8 +36,9 @@ KNOWN = [
 # These say so when they differ.
 WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
+SLOW = {*NEEDS, "generated-0-60", "nets-0-40"}
 PROGRAMS = [
-    pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in NEEDS else [])
+    pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in SLOW else [])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]
     for name in conformance.recorded(suite)
 ]

@@ -44,7 +44,7 @@ def test_the_self_check_passes_outside_the_checkout(tmp_path):
     assert " on torch 2." in title
     assert matmul.endswith("with the shim:    forward(self, L_x_, L_y_)")
     without, with_shim = (line.partition(":")[2].strip() for line in model.splitlines()[1:])
-    assert with_shim == "forward(self, L_gate_, L_x_), layers L__self___fc"
+    assert with_shim == "forward(self, L_gate_, L_x_, L_y_), layers L__self___fc"
     assert (without == with_shim, verdict) == (TORCH == (2, 3), "OK\n")
 
 

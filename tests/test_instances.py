@@ -293,6 +293,7 @@ SURROUNDINGS = {
 @either_backend
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("how", SURROUNDINGS)
+@pytest.mark.slow
 def test_a_further_model_in_other_surroundings(name, how, dynamic):
     def outcome(decorate):
         torch._dynamo.reset()

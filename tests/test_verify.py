@@ -151,6 +151,7 @@ def test_a_graph_with_one_input_has_no_stale_pin(recorded, run, spy):
 
 
 @since(4)
+@pytest.mark.slow
 def test_a_deep_model_has_a_short_file_and_a_small_diff(path):
     def lines(activation):
         layers = [nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.ReLU()) for _ in range(24)]
