@@ -71,9 +71,9 @@ def alternate(measure, rounds):
     return tuple(map(statistics.median, zip(*pairs, strict=True)))
 
 
-def call_cost(make, args, calls):
+def call_cost(make, args, calls, decorate=wrap):
     torch.compiler.reset()
-    compiled = [torch.compile(twin(make()), backend=backend) for backend in (idle, wrap(idle))]
+    compiled = [torch.compile(twin(make()), backend=backend) for backend in (idle, decorate(idle))]
     for fn in compiled:
         fn(*args)
 
@@ -131,6 +131,10 @@ CASES = {
     "call, nothing to change (µs)": lambda: call_cost(lambda: in_order, tensors(1), 200),
     "call, three inputs permuted (µs)": lambda: call_cost(lambda: permuted, tensors(3), 200),
     "call, 200 weights (µs)": lambda: call_cost(lambda: Stack(100), tensors(1), 20),
+    # Bare on both sides: how far two copies of one model differ by themselves.
+    "call, 200 weights, control (µs)": lambda: call_cost(
+        lambda: Stack(100), tensors(1), 20, decorate=lambda backend: backend
+    ),
     "call, 2,000 inputs (µs)": lambda: call_cost(lambda: stacked, [tensors(1999), *tensors(1)], 4),
     "compile, 100 layers (s)": lambda: compile_cost(lambda: Stack(100), tensors(1), 11),
     "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 5),
