@@ -1,6 +1,6 @@
 """What the shim gains: a six-layer conv-bn net on OpenVINO, here and on torch 2.3.1.
 
-    python benchmarks/openvino_gain.py PYTHON_WITH_TORCH_2_3_1
+    python benchmarks/openvino_gain.py PYTHON_WITH_TORCH_2_3_1 [BATCH]
 
 Both interpreters need openvino==2024.2.0 and numpy<2. The workers take turns.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from turns import serve, take_turns
 
-ROUNDS, CALLS, BATCHES = 150, 20, (1, 8)
+ROUNDS, CALLS = 150, 20
 # Shows how much of the time goes to Dynamo's checks of the layers, which 2.3 did not make.
 UNGUARDED = "wrapped, no module guards"
 HOWS = ("bare", "wrapped", UNGUARDED)
@@ -37,9 +37,9 @@ def work(how, batch):
     serve(lambda: compiled(x), CALLS)
 
 
-def main(reference, batch):
+def main(reference, batch="1"):
     workers = [(reference, "bare"), *((sys.executable, how) for how in HOWS)]
-    commands = [[python, __file__, "--work", how, str(batch)] for python, how in workers]
+    commands = [[python, __file__, "--work", how, batch] for python, how in workers]
     # The last worker's threads spin for a while, hence the pause.
     figures = take_turns(commands, ROUNDS, pause=0.05)
     for name, (seconds, ratio) in zip(["torch 2.3.1", *HOWS], figures, strict=True):
@@ -49,9 +49,7 @@ def main(reference, batch):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--work"]:
         work(sys.argv[2], int(sys.argv[3]))
-    elif len(sys.argv) == 2:
-        for batch in BATCHES:
-            print(f"batch of {batch}")
-            main(sys.argv[1], batch)
+    elif len(sys.argv) in (2, 3):
+        main(*sys.argv[1:])
     else:
         sys.exit(__doc__)

@@ -4,6 +4,7 @@ Bare and wrapped runs alternate within one run of this script. docs/cost.md has 
 """
 
 import argparse
+import copy
 import gc
 import resource
 import statistics
@@ -57,6 +58,7 @@ def tensors(count):
 def twin(fn):
     """The same callable with its own code object. Dynamo would search a shared cache in turn."""
     if isinstance(fn, nn.Module):
+        fn = copy.copy(fn)
         fn.__class__ = type("Twin", (Stack,), {"forward": twin(Stack.forward)})
         return fn
     return type(fn)(fn.__code__.replace(), fn.__globals__)
@@ -73,7 +75,9 @@ def alternate(measure, rounds):
 
 def call_cost(make, args, calls, decorate=wrap):
     torch.compiler.reset()
-    compiled = [torch.compile(twin(make()), backend=backend) for backend in (idle, decorate(idle))]
+    # Both sides have the same layers, since their place in memory changes what guards cost.
+    shared = make()
+    compiled = [torch.compile(twin(shared), backend=backend) for backend in (idle, decorate(idle))]
     for fn in compiled:
         fn(*args)
 
@@ -131,7 +135,7 @@ CASES = {
     "call, nothing to change (µs)": lambda: call_cost(lambda: in_order, tensors(1), 200),
     "call, three inputs permuted (µs)": lambda: call_cost(lambda: permuted, tensors(3), 200),
     "call, 200 weights (µs)": lambda: call_cost(lambda: Stack(100), tensors(1), 20),
-    # Bare on both sides: how far two copies of one model differ by themselves.
+    # Bare on both sides: how far two compilations of one model differ by themselves.
     "call, 200 weights, control (µs)": lambda: call_cost(
         lambda: Stack(100), tensors(1), 20, decorate=lambda backend: backend
     ),
