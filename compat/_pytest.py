@@ -1,4 +1,4 @@
-"""The pytest plugin, which the wheel also installs as the module `dynamo_compat_pytest`.
+"""The pytest plugin, which the wheel installs as the module `dynamo_compat_pytest`.
 
 pytest loads it in every project, and a project may have a `compat` of its own or an old pytest. So
 it imports `compat` only when the fixture is used, and needs nothing that pytest 6 lacks.

@@ -2,12 +2,11 @@
 
 import importlib.metadata
 import re
+import runpy
 import shutil
 
 import pytest
 from support import ROOT, python, without_version
-
-from compat._pytest import file_name
 
 slow = pytest.mark.slow
 PROJECT = ROOT / "examples" / "backend_project"
@@ -94,6 +93,7 @@ def test_plain(pytestconfig):
 def test_no_two_tests_share_a_file():
     names = ["test[a/b]", "test[a:b]", "test[a_b]", "test[A_b]", "test_shape_T", "test_shape_t"]
     names += [f"test[{letter * 300}{n}]" for n in "12" for letter in "x形"]
+    file_name = runpy.run_path(str(ROOT / "compat" / "_pytest.py"))["file_name"]
     files = {file_name(name).lower() for name in names}
     assert len(files) == len(names)
     assert all(re.fullmatch(r"[\w.\[\]-]+", file) and len(file.encode()) < 143 for file in files)
