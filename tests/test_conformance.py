@@ -21,7 +21,7 @@ KNOWN = [
     ("constructs/partial_of_a_builtin", 6, 99, "body operators"),
     ("dynamic/float_across_break", 6, 99, "body operators outputs"),
     ("dynamic/float_in_checkpoint", 6, 99, "body"),
-    ("dynamic/float_in_checkpoint", 7, 15, "operators"),
+    ("dynamic/float_in_checkpoint", 7, 14, "operators"),
     ("layers/parameters_listed", 7, 99, "body"),
     ("layers/recurrent_cells", 5, 5, "body layers names operators weights"),
     ("layers/updates_state_in_place", 5, 99, "body outputs"),
