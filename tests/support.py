@@ -118,7 +118,9 @@ class Counter:
         return run
 
 
-either_backend = pytest.mark.parametrize("name", ["eager", "aot_eager"])
+either_backend = pytest.mark.parametrize(
+    "name", ["eager", pytest.param("aot_eager", marks=pytest.mark.slow)]
+)
 
 
 def without_version(recording):

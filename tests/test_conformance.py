@@ -36,7 +36,7 @@ KNOWN = [
 # These say so when they differ.
 WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
-SLOW = {*NEEDS, "generated-0-60", "nets-0-40"}
+SLOW = {*NEEDS, "constructs", "layers", "generated-0-60", "nets-0-40"}
 PROGRAMS = [
     pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in SLOW else [])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]

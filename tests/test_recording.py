@@ -203,6 +203,7 @@ def test_a_folder_is_not_a_recording(tmp_path, spy):
 
 
 @pytest.mark.parametrize("order", ["2.3", "signature", "native"])
+@pytest.mark.slow
 def test_a_pin_wins_over_the_order(spy, order):
     session(wrap(derived := Spy()))
     torch._dynamo.reset()

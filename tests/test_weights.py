@@ -146,6 +146,7 @@ REPLACEMENTS = {
 @pytest.mark.parametrize(
     "change", [*CHANGES, *(pytest.param(name, marks=since(5)) for name in REPLACEMENTS)]
 )
+@pytest.mark.slow
 def test_a_change_to_the_model_is_seen(backend, spy, x, change):
     compiled = check(model := Net().eval(), backend, x)
     (CHANGES | REPLACEMENTS)[change](model)
@@ -231,6 +232,7 @@ def test_a_weight_that_is_also_an_argument(spy):
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
 @pytest.mark.parametrize("weights", ["modules", "attributes"])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_three_training_steps(name, weights, tied, x):
     model = Net()
     if tied:
