@@ -29,7 +29,7 @@ KNOWN = [
     ("realistic/clip_gradients", 6, 99, "body outputs"),
     ("realistic/multi_task_loss", 7, 99, "body"),
     ("realistic/runge_kutta", 7, 99, "body"),
-    ("architectures/dice_loss", 4, 99, "body inputs names order outputs"),
+    ("architectures/dice_loss", 10, 99, "body inputs names order outputs"),
     ("architectures/prior", 4, 99, EVERY_LEVEL),
     ("architectures/seg_resnet", 4, 99, EVERY_LEVEL),
 ]
