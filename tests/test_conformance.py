@@ -36,9 +36,9 @@ KNOWN = [
 # These say so when they differ.
 WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
-SLOW = {*NEEDS, "constructs", "layers", "generated-0-60", "nets-0-40"}
+QUICK = {"functions", "modules", "idioms"}
 PROGRAMS = [
-    pytest.param(f"{suite}/{name}", marks=[pytest.mark.slow] if suite in SLOW else [])
+    pytest.param(f"{suite}/{name}", marks=[] if suite in QUICK else [pytest.mark.slow])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]
     for name in conformance.recorded(suite)
 ]

@@ -110,6 +110,7 @@ def test_blocks_that_are_compiled_one_by_one():
     assert counter.calls == 12
 
 
+@pytest.mark.slow
 def test_unlike_instances_go_past_dynamos_limit_as_on_the_reference():
     counter, models = Counter(), [Chain(nn.Linear(4, width)) for width in range(2, 14)]
     for model in models:

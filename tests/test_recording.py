@@ -211,6 +211,7 @@ def test_a_pin_wins_over_the_order(spy, order):
     assert orders(spy) == orders(derived)
 
 
+@pytest.mark.slow
 def test_any_recorded_order_is_replayed(path, spy):
     with record(path):
         session(wrap(recorded := Spy(), order="signature"))

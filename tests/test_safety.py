@@ -41,6 +41,7 @@ def test_a_numpy_value_on_a_module_is_an_input(name, value):
 
 @since(5)
 @pytest.mark.parametrize("shared", [pytest.param("layer", marks=since(6)), "norm", "part"])
+@pytest.mark.slow
 def test_a_shared_sublayer_keeps_its_real_parameters(shared):
     model = Chain(encoder_layer(), encoder_layer())
     if shared == "layer":

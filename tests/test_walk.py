@@ -262,6 +262,7 @@ def test_an_input_that_is_only_measured_is_reported(spy, fn, y):
     assert reported != ("L_y_" in spy.names)
 
 
+@pytest.mark.slow
 def test_all_instructions_of_torchs_own_layers_are_known():
     def codes(code):
         yield code

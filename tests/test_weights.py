@@ -75,6 +75,7 @@ def test_each_instance_gets_its_own_gradients(backend, x):
 
 
 @pytest.mark.parametrize("weights", ["modules", "attributes"])
+@pytest.mark.slow
 def test_a_deleted_model_is_freed(weights, x):
     model = Net().eval()
     compiled = check(model, wrap(lambda gm, example_inputs: gm.forward, weights=weights), x)
