@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ from support import Spy
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Inductor in conda-forge's torch 2.6 needs this, which only an activated environment has.
 os.environ.setdefault("CONDA_PREFIX", sys.base_prefix)
+# Under tox, conda-forge's torch 2.10 looks for its headers in tox's environment and not in its own.
+if (headers := Path(sys.base_prefix, "include")).joinpath("torch").is_dir():
+    os.environ.setdefault("CPLUS_INCLUDE_PATH", str(headers))
 
 
 @pytest.fixture(autouse=True)
