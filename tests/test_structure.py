@@ -48,6 +48,6 @@ def test_there_is_no_circle():
 
 
 def test_only_one_package_names_torchs_private_modules():
-    private = re.compile(r"^[^#\"`]*\btorch(\.\w+)*\._(?!_)", re.MULTILINE)
+    private = re.compile(r"^[^#\"`]*(\btorch(\.\w+)*\._(?!_)|\._erased|\._codegen)", re.MULTILINE)
     users = {name.split(".")[1] for name, path in FILES.items() if private.search(path.read_text())}
     assert users == {"_dynamo"}

@@ -75,6 +75,10 @@ def copy_node(
     return copy
 
 
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
 def attribute_of(gm: object, target: object) -> Any:
     return functools.reduce(getattr, str(target).split("."), gm)
 

@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from .._base.paths import AccessPath
 from .._dynamo.examples import example_of
-from .._dynamo.graphs import Member, new_module
+from .._dynamo.graphs import Member, is_erased, new_module
 from .names import member_name, unused
 
 Topic = Literal[
@@ -58,7 +58,7 @@ class Draft:
 
     def surviving(self, name: str | None) -> fx.Node | None:
         """The named node or, if a rewrite has erased it, the nearest one ahead of it."""
-        while name is not None and self.nodes[name]._erased:
+        while name is not None and is_erased(self.nodes[name]):
             name = self._before.get(name)
         return None if name is None else self.nodes[name]
 

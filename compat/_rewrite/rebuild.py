@@ -74,7 +74,7 @@ def _keep_sizes_apart(graph: fx.Graph) -> None:
     renamed = [node for node in placeholders(graph) if node.name != node.target]
     targets = {node.target for node in renamed}
     if any(node.name in targets for node in renamed):
-        graph._codegen._body_transformer = _assign_at_once
+        graph.on_generate_code(lambda _: _assign_at_once)
 
 
 def _assign_at_once(body: list[str]) -> list[str]:

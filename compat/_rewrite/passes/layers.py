@@ -12,7 +12,7 @@ from torch import fx, nn
 
 from ..._base.paths import AccessPath
 from ..._dynamo.examples import is_scalar
-from ..._dynamo.graphs import Member
+from ..._dynamo.graphs import Member, is_erased
 from ..._dynamo.modules import module_id
 from ..._dynamo.operators import name_of
 from ..._dynamo.sources import Source
@@ -69,7 +69,7 @@ class FoldLayers:
 
 def _replace(call: Call, draft: Draft) -> nn.Module:
     graph, nodes = draft.graph, draft.nodes
-    inlined = [nodes[name] for name in call.nodes if not nodes[name]._erased]
+    inlined = [nodes[name] for name in call.nodes if not is_erased(nodes[name])]
     with graph.inserting_before(inlined[-1]):
         picked: dict[tuple[int, ...], fx.Node] = {(): insert_call(call, draft, inlined[0])}
         for name, indices in sorted(call.results.items(), key=operator.itemgetter(1)):

@@ -11,6 +11,7 @@ from torch import fx
 from ..._dynamo import operators
 from ..._dynamo.effects import Effects
 from ..._dynamo.examples import example_of, storages
+from ..._dynamo.graphs import is_erased
 from ..draft import Draft, Holdings, Topic
 
 # These keep none of their operands for the backward pass.
@@ -24,8 +25,8 @@ class TranslateOperators:
     def apply(self, draft: Draft) -> None:
         for name in translatable(draft.original.graph):
             node = draft.nodes[name]
-            if node._erased or node.target is not draft.targets[name]:  # It was inside a layer.
-                continue
+            if is_erased(node) or node.target is not draft.targets[name]:
+                continue  # It was inside a layer.
             before, call = operators.name_of(node), operators.old_spelling(node)
             if before == operators.FMA:
                 draft.note_translation(before, _unfuse(node))

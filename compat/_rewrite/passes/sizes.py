@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from ..._dynamo.examples import example_of, expression, is_scalar
+from ..._dynamo.graphs import is_erased
 from ..._dynamo.operators import name_of
 from ..draft import Draft, Topic, replace_uses
 
@@ -67,7 +68,7 @@ class ReadSizes:
         for read in reversed(reads):
             tensor, after = draft.nodes[read.tensor], draft.surviving(read.after)
             # A tensor from inside a layer is gone, and its name now stands for the layer's result.
-            is_same = example_of(tensor) is draft.examples[read.tensor] and not tensor._erased
+            is_same = example_of(tensor) is draft.examples[read.tensor] and not is_erased(tensor)
             if is_same and max(positions[tensor], positions[after or tensor]) < positions[user]:
                 return read
         return None
