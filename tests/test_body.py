@@ -1,5 +1,6 @@
 """The graph's body: the order of its weights, its sizes and its operators."""
 
+import copy
 import operator
 
 import pytest
@@ -112,6 +113,33 @@ def test_a_symbol_finds_its_placeholder_by_name(spy):
     nodes = {node.name: node for node in spy.graphs[0].graph.nodes if node.op == "placeholder"}
     found = [nodes[str(size)].target for size in nodes["l_y_"].meta["example_value"].shape]
     assert found == ["s0", "s1"]
+
+
+def copy_node_by_node(gm):
+    graph = torch.fx.Graph()
+    graph.output(graph.graph_copy(gm.graph, {}))
+    for node in graph.nodes:
+        if node.op == "placeholder":
+            node.target = node.name  # As docs/differences.md advises.
+    return torch.fx.GraphModule(gm, graph)
+
+
+@pytest.mark.parametrize("finish", [lambda gm: gm, copy.deepcopy, copy_node_by_node])
+def test_sizes_that_have_each_others_names_keep_their_values(finish):
+    def fn(x, y, z):
+        return torch.addmm(x, y, z).sum() * y.size(1) + x.size(1) * 100 + x.size(0) * 1000
+
+    def backend(gm, example_inputs):
+        by_name = {node.name: node for node in gm.graph.nodes}
+        for node in by_name.values():
+            if node.target == "size" and len(node.args) == 2:
+                node.replace_all_uses_with(by_name[str(node.meta["example_value"])])
+        gm.recompile()
+        return finish(gm)
+
+    for a, b, c in ((3, 4, 5), (8, 7, 6)):
+        args = torch.ones(a, b), torch.ones(a, c), torch.ones(c, b)
+        check(fn, wrap(backend), *args, dynamic=True)
 
 
 @pytest.mark.parametrize(
