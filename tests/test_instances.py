@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import TORCH, Chain, Counter, check, either_backend, needs_setting, since, tensors
+from support import Chain, Counter, check, either_backend, needs_setting, since, tensors
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
@@ -139,14 +139,20 @@ def test_a_tensor_that_grows_through_data_ends_up_an_input():
         def forward(self, x):
             return x * self.bank.sum()
 
-    counter, model = Counter(), Memory()
-    model.bank = torch.ones(2)
-    # Before 2.7 Dynamo does not notice the new size, so it traces only once.
-    warns = pytest.warns(CompatWarning, match="self.bank stays an input")
-    with warns if TORCH >= (2, 7) else nullcontext():
+    def grow(backend):
+        torch.compiler.reset()
+        model = Memory()
+        model.bank = torch.ones(2)
         for size in range(2, 14):
             model.bank.data = torch.ones(size)
-            check(model, wrap(counter, strict=True), torch.ones(4))
+            check(model, backend, torch.ones(4))
+
+    bare, counter = Counter(), Counter()
+    grow(bare)
+    # Up to 2.6, and from 2.9 to 2.11, Dynamo does not notice the new size, and traces only once.
+    warns = pytest.warns(CompatWarning, match="self.bank stays an input")
+    with warns if bare.compiles > 1 else nullcontext():
+        grow(wrap(counter, strict=True))
     assert counter.calls == 12
 
 
