@@ -1,183 +1,151 @@
-"""One backend call: analyse, plan, rewrite, compile and adapt."""
+"""Handle Dynamo's call of a wrapped backend: analyse, plan, rewrite, compile and adapt."""
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import logging
-import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from types import CodeType
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from ._analysis.analyse import analyse
 from ._analysis.function import TracedFunction
 from ._analysis.result import Analysis
-from ._dispatch import Compiled, Dispatcher, holdings_in_caller
-from ._dynamo import backends, context, graphs, guards
+from ._backend_call import BackendCall
+from ._cache.cache import SharedTrace, SpecialisationCache
+from ._cache.model import Model, ModelFinder
+from ._dynamo import backends, floats, graphs, guards, stub
 from ._dynamo.backends import Code
+from ._dynamo.frame import dynamos_backend
 from ._dynamo.inputs import placeholders
 from ._dynamo.release import RELEASE
-from ._dynamo.sources import Locator
+from ._dynamo.saved_inputs import SavedInputs
 from ._options import Options
-from ._plan.numbers import steady_floats
+from ._plan.numbers import floats_worth_a_restart
 from ._plan.plan import Plan, plan
 from ._plan.problems import Problem, our_fault
-from ._recording import watching
 from ._records import Input
 from ._rewrite.adapter import plain_adapter
-from ._rewrite.draft import Holdings, Topic
-from ._rewrite.hooks import LaterHooks
+from ._rewrite.draft import ModelState, Topic
 from ._rewrite.layout import Layout
-from ._rewrite.rebuild import INPUT, RewriteFailed, rebuild
-from .errors import BackendError, CompatError, CompatWarning
+from ._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
 
 logger = logging.getLogger("compat")
-# What the placeholders are, for each of Dynamo's graphs that a backend has been given as it was.
-UNCHANGED: weakref.WeakKeyDictionary[fx.GraphModule, list[Input]] = weakref.WeakKeyDictionary()
 
-_COMPILED_AUTOGRAD = (
+_COMPILED_AUTOGRAD = Problem(
     "compiled autograd fixes the order of its inputs, so its graph is passed on as it is. Pass "
     "order='native' for it to accept that"
-)
-_NOT_COMPILED = "the backend raised {!r} for these weights or floats, so they run without it"
-_HOOKED = (
-    "this model has a hook on a layer, which the one that was traced had not, so it runs without "
-    "the backend. Set torch._dynamo.config.skip_nnmodule_hook_guards = False to have it traced"
 )
 # The rewrites that 1.0.0 had, whose failure has always raised under `strict=True`.
 _STRICT_TOPICS = ("numbers", "identities", "layers", "weights", "metadata")
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    """What is kept of a graph. It holds nothing of the model that was traced."""
+class _Prepared(NamedTuple):
+    """What is kept of a graph, which Dynamo may pass again when its frame is gone."""
 
     function: TracedFunction
     layout: Layout
-    # The code that Dynamo has traced, if that is known.
-    code: CodeType | None
+    # Both are None unless the backend's graph holds weights, layers or floats.
+    finder: ModelFinder | None = None
+    settings: stub.TraceSettings | None = None
 
 
 class Compiler:
     """Stands between Dynamo and one backend. `wrapt` calls it in the backend's place."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self._options = options
         self._warned: set[str] = set()
-        # Dynamo may pass a graph again when its frame is gone, to specialise it.
-        self._prepared: weakref.WeakKeyDictionary[fx.GraphModule, _Prepared]
-        self._prepared = weakref.WeakKeyDictionary()
+        self._prepared = weakref.WeakKeyDictionary[fx.GraphModule, _Prepared]()
 
     def __call__(self, backend: Code, instance: object, args: Any, kwargs: Any) -> object:
         # An unbound method has its `self` or `cls` first, and a caller may use keywords.
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        at = next((key for key, value in given.items() if graphs.is_from_dynamo(value)), None)
-        inputs_at = at + 1 if type(at) is int and at + 1 in given else "example_inputs"
-        if at is None or inputs_at not in given:
+        graph_key = next((key for key in given if graphs.is_from_dynamo(given[key])), None)
+        is_positional = type(graph_key) is int and graph_key + 1 in given
+        examples_key = (
+            graph_key + 1 if graph_key is not None and is_positional else "example_inputs"
+        )
+        if graph_key is None or examples_key not in given:
             return backend(*args, **kwargs)
-        gm, example_inputs, count = given.pop(at), given.pop(inputs_at), len(args)
+        gm, examples = given.pop(graph_key), given.pop(examples_key)
+        if stub.is_stub_graph(gm):
+            return stub.compile_stub(gm, examples)
+        function = TracedFunction.guessed(gm.graph)
+        call = BackendCall(
+            backend, given, graph_key, examples_key, self._options, self._warned, function
+        )
+        with floats.withdrawing_requests():
+            return self._compile(call, gm, examples)
 
-        def call(graph: fx.GraphModule, examples: Sequence[object]) -> object:
-            full: dict[Any, Any] = given | {at: graph, inputs_at: examples}
-            positional = [full.pop(position) for position in range(count)]
-            with backends.outside_tracing() if self.options.isolate else contextlib.nullcontext():
-                return backend(*positional, **full)
-
-        with guards.withdrawing_requests():
-            return self._compile(backend, call, gm, example_inputs)
-
-    def _compile(
-        self, backend: Code, call: Callable[..., object], gm: fx.GraphModule, examples: list[object]
-    ) -> Code:
-        if prepared := self._prepared.get(gm):
-            held, locate = holdings_in_caller(prepared.layout, prepared.code, examples)
-            rebuilt = rebuild(gm, prepared.layout, held)
+    def _compile(self, call: BackendCall, gm: fx.GraphModule, examples: Sequence[object]) -> Code:
+        if gm in self._prepared:
+            finder = self._prepared[gm].finder
+            model = finder.model(examples) if finder else Model(ModelState())
+            rebuilt = rebuild(gm, self._prepared[gm].layout, model.state)
         else:
-            prepared, rebuilt, held, locate = self._prepare(gm, examples)
-            self._prepared[gm] = prepared
-        function, layout = prepared.function, prepared.layout
-        if not (layout.weights or layout.floats):
-            compiled = _run_backend(call, function, gm, rebuilt, layout, held, examples)
-            context.release_tensors(backend, gm)
-            return plain_adapter(compiled, layout)
-
-        saved = context.SavedContext(gm, examples)
-
-        def compile_again(layout: Layout, held: Holdings, args: Sequence[object]) -> Compiled:
-            def work(examples: list[object]) -> Compiled:
-                rebuilt = rebuild(gm, layout, held)
-                hooks = LaterHooks(rebuilt)
-                if any(hooks.stores):  # A backend that traces them would run them only once.
-                    report(Problem(_HOOKED, is_strict=False))
-                    context.drop_arguments(rebuilt)
-                    return Compiled(rebuilt, hooks)
-                code = _run_backend(call, function, gm, rebuilt, layout, held, examples)
-                return Compiled(code, hooks)
-
-            try:
-                return saved.run(gm, args, work)
-            except Exception as error:
-                if failure := context.failure(backend, error):
-                    raise failure from error
-                report(Problem(_NOT_COMPILED.format(error), is_strict=False))
-            untouched = rebuild(gm, layout, held)
-            return Compiled(untouched, LaterHooks(untouched))
-
-        def report(problem: Problem) -> None:
-            try:
-                self._report(function, problem)
-            except CompatError as error:  # Where Dynamo compiles, it wraps the error.
-                raise context.failure(backend, error) or error from None
-
-        hooks = LaterHooks(rebuilt)
-        compiled = _run_backend(call, function, gm, rebuilt, layout, held, examples)
-        context.release_tensors(backend, gm)
-        dispatcher = Dispatcher(layout, prepared.code, compile_again, gm, report)
-        return dispatcher.start(Compiled(compiled, hooks), held, locate)
+            self._prepared[gm], rebuilt, model = self._prepare(call, gm, examples)
+        function, layout, finder, settings = self._prepared[gm]
+        call = dataclasses.replace(call, function=function)
+        inputs = SavedInputs(gm, examples) if finder else None
+        picked = examples if layout.keeps_arguments else layout.pick(examples)
+        code = call(rebuilt.gm, picked, layout, model.state)
+        if self._is_called_by_dynamo(gm):
+            backends.release_tensors(call.backend)
+        if not (finder and settings and inputs):
+            return plain_adapter(code, layout)
+        trace = SharedTrace(gm, layout, finder, settings, inputs, backends.has_used_aot_autograd())
+        return SpecialisationCache(trace, call).start(model, rebuilt, code)
 
     def _prepare(
-        self, gm: fx.GraphModule, examples: list[object]
-    ) -> tuple[_Prepared, fx.GraphModule, Holdings, Locator]:
-        function, analysis = TracedFunction.guessed(gm.graph), None
-        keeps_order = RELEASE.is_reference or self.options.order == "native"
+        self, call: BackendCall, gm: fx.GraphModule, examples: Sequence[object]
+    ) -> tuple[_Prepared, Rebuilt, Model]:
+        """Plan and build the backend's graph, report its problems, and install its guards."""
+        keeps_order = RELEASE.is_reference or self._options.order == "native"
         try:
             analysis = analyse(gm)
-            function = analysis.function
+            call = dataclasses.replace(call, function=analysis.function)
+            chosen, rebuilt = Plan(_layout_as_given(gm)), Rebuilt(gm)
             if graphs.is_compiled_autograd(examples):
-                problems = () if keeps_order else (Problem(_COMPILED_AUTOGRAD),)
-                made, rebuilt = Plan(_as_given(gm), problems=problems), gm
-            elif analysis.frame is None and self.options.order == "2.3" and _is_ours(gm):
-                made, rebuilt = Plan(_as_given(gm)), gm
-            else:
-                made, rebuilt = self._rewrite(analysis)
-        except context.RESTART:
+                chosen = Plan(chosen.layout, problems=() if keeps_order else (_COMPILED_AUTOGRAD,))
+            elif analysis.frame or self._options.order != "2.3" or not _is_restored(gm):
+                chosen, rebuilt = self._rewrite(analysis)
+            prepared, model = _Prepared(call.function, chosen.layout), Model(chosen.held)
+            if analysis.frame and chosen.layout.holds_model:
+                finder = ModelFinder(
+                    chosen.layout, chosen.held, analysis.locate, analysis.frame.code
+                )
+                settings = stub.TraceSettings(analysis.frame)
+                prepared = prepared._replace(finder=finder, settings=settings)
+                model = finder.traced_model(chosen.held, analysis.locate)
+        except floats.RESTART:
             raise
         except Exception as error:
-            logger.debug("%s cannot be restored", function.name, exc_info=True)
-            self._report(function, our_fault("torch 2.3's graph", error), error)
-            made = Plan(_as_given(gm, by_first_use=not keeps_order))
-            rebuilt = rebuild(gm, made.layout, made.held)
-        for problem in made.problems:
-            self._report(function, problem)
-        frame = analysis.frame if analysis else None
-        if frame and made.guards:
-            guards.install(frame, made.guards)
-        prepared = _Prepared(function, made.layout, frame.code if frame else None)
-        return prepared, rebuilt, made.held, analysis.locate if analysis else Locator({}, {})
+            logger.debug("%s cannot be restored", call.function.name, exc_info=True)
+            call.report(our_fault("torch 2.3's graph", error), error)
+            layout = _layout_as_given(gm, by_first_use=not keeps_order)
+            rebuilt = rebuild(gm, layout, ModelState())
+            return _Prepared(call.function, layout), rebuilt, Model(ModelState())
+        for problem in chosen.problems:
+            call.report(problem)
+        if analysis.frame and chosen.guards:
+            guards.install(analysis.frame, chosen.guards)
+        return prepared, rebuilt, model
 
-    def _rewrite(self, analysis: Analysis) -> tuple[Plan, fx.GraphModule]:
-        """A rewrite that fails is left out, and the plan is made again without it."""
-        if analysis.frame and (floats := steady_floats(analysis, self.options)):
-            guards.restart_with_constants(analysis.frame, [(f.record.path, f.node) for f in floats])
+    def _rewrite(self, analysis: Analysis) -> tuple[Plan, Rebuilt]:
+        """Plan and build the graph. If a rewrite fails, plan again without it."""
+        # Another backend in between might catch the exception that asks for the restart.
+        if analysis.frame and self._is_called_by_dynamo(analysis.gm):
+            if steady := floats_worth_a_restart(analysis, self._options):
+                guards.history_of(analysis.frame).add({f.record.path: f.value for f in steady})
+                floats.restart_with_constants(steady_float.node for steady_float in steady)
         faults: dict[Topic, Problem] = {}
         while True:
             try:
-                made = plan(analysis, self.options, faults)
-                rebuilt = rebuild(analysis.gm, made.layout, made.held)
+                chosen = plan(analysis, self._options, faults)
+                rebuilt = rebuild(analysis.gm, chosen.layout, chosen.held)
             except RewriteFailed as failed:
                 if failed.topic in faults:
                     raise
@@ -185,57 +153,21 @@ class Compiler:
                 is_strict = failed.topic in _STRICT_TOPICS
                 faults[failed.topic] = our_fault(f"the {failed.topic}", failed.__cause__, is_strict)
             else:
-                problems = (*faults.values(), *made.problems)
-                return Plan(made.layout, made.held, made.guards, problems), rebuilt
+                problems = (*faults.values(), *chosen.problems)
+                return dataclasses.replace(chosen, problems=problems), rebuilt
 
-    def _report(
-        self, function: TracedFunction, problem: Problem, cause: Exception | None = None
-    ) -> None:
-        file, line, inner = function.file, function.line, ""
-        if problem.code:
-            file, line, inner = (
-                problem.code.co_filename,
-                problem.line,
-                f"in {problem.code.co_name}, ",
-            )
-        message = f"{function.name} ({inner}{file}, line {line}): {problem.text}."
-        if self.options.strict and problem.is_strict:
-            raise CompatError(message) from cause
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn_explicit(message, CompatWarning, file, line)
+    def _is_called_by_dynamo(self, gm: fx.GraphModule) -> bool:
+        """Tell whether Dynamo has called this wrapper itself, with no other backend in between."""
+        return getattr(dynamos_backend(gm), "_compiler", None) is self
 
 
-def _run_backend(
-    call: Callable[..., object],
-    function: TracedFunction,
-    gm: fx.GraphModule,
-    rebuilt: fx.GraphModule,
-    layout: Layout,
-    held: Holdings,
-    examples: list[object],
-) -> Code:
-    watching.announce(function, rebuilt, layout, held)
-    if rebuilt is gm:
-        UNCHANGED[gm] = list(layout.inputs.values())
-    compiled = call(rebuilt, examples if layout.keeps_arguments else layout.pick(examples))
-    if rebuilt is not gm:
-        context.drop_arguments(rebuilt)
-    if not callable(compiled):
-        raise BackendError(
-            f"The backend returned {compiled!r} for {function.name}. It must return a callable, "
-            "such as gm.forward."
-        )
-    return compiled
-
-
-def _is_ours(gm: fx.GraphModule) -> bool:
-    """Another wrapper has made this graph, for a further model."""
+def _is_restored(gm: fx.GraphModule) -> bool:
+    """Tell whether another wrapper has built this graph."""
     return all(INPUT in node.meta for node in placeholders(gm.graph))
 
 
-def _as_given(gm: fx.GraphModule, by_first_use: bool = False) -> Layout:
-    """A layout that needs nothing of torch but `torch.fx`."""
+def _layout_as_given(gm: fx.GraphModule, by_first_use: bool = False) -> Layout:
+    """Return a layout that at most reorders the inputs, and needs nothing of Dynamo."""
     nodes = placeholders(gm.graph)
     inputs = {n.name: n.meta.get(INPUT) or Input("other", str(n.target)) for n in nodes}
     if by_first_use:

@@ -6,10 +6,12 @@ it imports `compat` only when the fixture is used, and needs nothing that pytest
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -77,7 +79,51 @@ def compat_recording(request: pytest.FixtureRequest) -> Iterator[Path]:
     path = _recording_path(source.parent / "compat_recordings" / source.stem, name, is_recording)
     accepted = [one for mark in test.iter_markers("compat_accept") for one in mark.args]
     block = record(path) if is_recording else verify(path, accept=accepted)
-    # Around the test itself, so that a difference fails it, and a failure records nothing.
-    test.runtest = block(test.runtest)
+    check = _checks[test] = _Check(block)
+    if test in _running:  # The test has asked for the fixture by name.
+        check.start()
     yield path
-    del test.runtest
+    del _checks[test]
+
+
+class _Check:
+    """A test's `record` or `verify` block, which spans the test's call and none of its fixtures."""
+
+    def __init__(self, block: contextlib.AbstractContextManager[None]) -> None:
+        self._block, self._stack = block, contextlib.ExitStack()
+        self.has_failed = False
+
+    def start(self) -> None:
+        self._stack.enter_context(self._block)
+
+    def finish(self) -> None:
+        """Record or verify, unless the test has failed."""
+        __tracebackhide__ = True
+        if not self.has_failed:
+            self._stack.close()
+        else:
+            self._stack.__exit__(RuntimeError, RuntimeError("the test has failed"), None)
+
+
+_checks: dict[object, _Check] = {}
+_running: set[object] = set()
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    if item in _checks:
+        _checks[item].start()
+    _running.add(item)
+    yield
+    _running.discard(item)
+
+
+def pytest_runtest_makereport(item: pytest.Item, call: Any) -> None:
+    """Finish the test's block. Only now does `call` have the failure of a `unittest` case."""
+    check = _checks.get(item)
+    if check is None or call.when != "call":
+        return
+    if call.excinfo is not None:
+        check.has_failed = True
+    if item not in _running:  # Otherwise this is the report of a subtest.
+        call.excinfo = type(call).from_call(check.finish, "call").excinfo or call.excinfo

@@ -38,7 +38,8 @@ class Backend:
 
     def __init__(self, backend: Any, options: Options) -> None:
         self.__wrapped__, self._options = backend, options
-        self._intercepted = wrapt.FunctionWrapper(backend, Compiler(options))
+        self._compiler = Compiler(options)
+        self._intercepted = wrapt.FunctionWrapper(backend, self._compiler)
         self.__name__ = getattr(backend, "__name__", type(backend).__name__)
         self.__qualname__ = getattr(backend, "__qualname__", self.__name__)
         for name in ("__module__", "__doc__", *backends.HOOKS):

@@ -16,7 +16,7 @@ from typing import Any, overload
 from torch import fx
 
 from ._analysis.analyse import analyse
-from ._compile import UNCHANGED
+from ._backend_call import UNCHANGED_GRAPHS
 from ._dynamo.inputs import placeholders
 from ._options import Floats, Options, Order, Sizes, Weights
 from ._recording import file
@@ -98,8 +98,8 @@ def inputs(gm: fx.GraphModule) -> list[Input]:
     noted = [node.meta.get(INPUT) for node in placeholders(gm.graph)]
     if all(noted):
         return [item for item in noted if item]
-    if len(UNCHANGED.get(gm, ())) == len(noted):
-        return list(UNCHANGED[gm])
+    if len(UNCHANGED_GRAPHS.get(gm, ())) == len(noted):
+        return list(UNCHANGED_GRAPHS[gm])
     return [one.record for one in analyse(gm).inputs]
 
 

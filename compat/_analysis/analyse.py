@@ -13,7 +13,7 @@ from .._dynamo.graphs import by_first_use
 from .._dynamo.inputs import GraphInput, describe, is_marked_static, traced_dimensions
 from .._dynamo.modules import Modules
 from .._dynamo.release import RELEASE
-from .._dynamo.sources import Locator, size_path
+from .._dynamo.sources import Locator, is_gradient, size_path
 from .._layers.matching import Matcher
 from .._layers.regions import find_regions
 from .._records import Input, Kind, tensor_paths
@@ -111,7 +111,7 @@ def _had_no_symbol(touch: Loaded) -> bool:
 
 def _is_owned(one: GraphInput, touch: Loaded | None, layers: Layers | None) -> bool:
     """Mirrors `VariableBuilder.wrap_tensor`. A NumPy value was an input wherever it came from."""
-    if one.role == "array":
+    if one.role == "array" or is_gradient(one.source):  # Each training step makes new gradients.
         return False
     if touch.owned if touch else one.location.owned:
         return True

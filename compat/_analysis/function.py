@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import re
 import sys
@@ -30,7 +31,7 @@ class TracedFunction:
             return cls(None, found[1], int(found[2]), found[3])
         return cls(None, "?", 0, "<unknown>")
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The qualified name, which is the same on every release and Python."""
         name = getattr(self.code, "co_qualname", self.bare_name)

@@ -87,6 +87,39 @@ def is_verifying() -> bool:
     return torch._dynamo.config.verify_correctness and is_compiling()
 
 
+def is_capturing_cuda_graph() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def has_used_aot_autograd() -> bool:
+    """Tell whether the backend has run AOTAutograd in the compilation under way."""
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and (context.params_flat, context.fw_metadata) != (None, None)
+
+
+def forget_tensors(context: Any, *other_fake_modes: Any) -> None:
+    """Drop a compilation's weak references to real tensors, for which `swap_tensors` raises.
+
+    The table of storages must be left alone: emptying it revives dead ones, and crashes torch 2.8.
+    """
+    context.tensor_to_context.clear()
+    for fake_mode in (context.fake_mode, *other_fake_modes):
+        converter = fake_mode.fake_tensor_converter.meta_converter
+        if hasattr(converter, "describer"):
+            converter.describer.lookup_tensor.clear()
+
+
+def release_tensors(backend: Any) -> None:
+    """Forget the tensors where Dynamo would for the bare backend: if that is a registered one."""
+    if getattr(torch._dynamo.config, "invalidate_compile_context_weakrefs", False) is not None:
+        return
+    from torch._dynamo.backends.registry import _is_registered_backend
+
+    if _is_registered_backend(backend) or getattr(backend, "compiler_name", "") == "inductor":
+        output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        forget_tensors(output.tracing_context, getattr(output, "_old_fake_mode", output.fake_mode))
+
+
 def outside_tracing() -> contextlib.AbstractContextManager[object]:
     return torch._guards.tracing(None)
 

@@ -47,6 +47,13 @@ def is_symbol(expression: object) -> bool:
     return bool(getattr(expression, "is_Symbol", False))
 
 
+def float_symbol(example: object) -> Any:
+    """Return the symbol of the float that Dynamo has wrapped in this fake tensor, or None."""
+    memo = getattr(example, "item_memo", None)
+    symbol = memo.node._expr if isinstance(memo, torch.SymFloat) else None
+    return symbol if is_symbol(symbol) else None
+
+
 def hint(value: object) -> Any:
     """The value that a symbolic number has in this call, or None."""
     return getattr(value.node, "hint", None) if isinstance(value, SYMBOLIC) else value

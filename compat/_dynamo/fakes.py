@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -34,6 +35,13 @@ def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Itera
 
 def any_fake(values: Sequence[object]) -> bool:
     return any(isinstance(value, torch.Tensor) and is_fake(value) for value in values)
+
+
+def is_being_traced() -> bool:
+    """Tell whether the running code is being recorded, by TorchScript, FX or a fake mode."""
+    keys = torch._C._TorchDispatchModeKey
+    has_mode = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+    return has_mode or torch._C._is_tracing() or fx._symbolic_trace._is_fx_tracing_flag
 
 
 def without_subclass_code() -> contextlib.AbstractContextManager[object]:

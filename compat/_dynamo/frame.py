@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import fx
 from torch._dynamo.utils import orig_code_map
@@ -15,6 +16,9 @@ from torch._dynamo.utils import orig_code_map
 from .._base.static import from_torch
 
 _WRAPPERS = "torch._dynamo.external_utils"
+# The name of the function that Dynamo compiles for a further model, in the traced one's place.
+STUB_NAME = "further_model"
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +94,8 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
         tx = None
     if tx is None:
         return _ahead_of_time_frame(gm)
+    if tx.f_code.co_name == STUB_NAME and "<marker>" in tx.f_code.co_varnames:
+        return None
     output = tx.output
     line = tx.lineno if output.compile_subgraph_reason.graph_break else None
     return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output)
@@ -113,20 +119,48 @@ def has_source_file(function: FunctionType) -> bool:
     return inspect.getsourcefile(function) is not None
 
 
-def running_frame(code: CodeType | None) -> FrameType | None:
-    """The innermost caller that runs Dynamo's replacement for this code."""
-    return next((f for f in _callers() if code and orig_code_map.get(f.f_code) is code), None)
+class FrameFinder:
+    """Finds the innermost caller that runs Dynamo's replacement for a function's code."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        # A reference would keep the replacement alive, and with it this object.
+        self._replacement_id = 0
+
+    def call_with_variables(self, function: Callable[[Any, Any], Result]) -> Result:
+        """Call `function` with the frame's locals and globals. Raise LookupError if there is none."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and id(frame.f_code) != self._replacement_id:
+            frame = frame.f_back
+        if frame is None:
+            frame = next((f for f in _callers() if orig_code_map.get(f.f_code) is self._code), None)
+            if frame is None:
+                raise LookupError(self._code)
+            self._replacement_id = id(frame.f_code)
+        variables = frame.f_locals
+        try:
+            return function(variables, frame.f_globals)
+        finally:
+            if type(variables) is dict:  # Before Python 3.13, a snapshot that the frame would keep.
+                variables.clear()
+
+    def variables(self) -> tuple[dict[str, object], dict[str, object]]:
+        """Return the frame's locals and globals. Both are empty if there is no frame."""
+        try:
+            return self.call_with_variables(lambda locals_, globals_: (dict(locals_), globals_))
+        except LookupError:
+            return {}, {}
 
 
-def is_only_backend(gm: fx.GraphModule) -> bool:
-    """Dynamo has called the wrapper itself, so no other backend will be given this graph."""
+def dynamos_backend(gm: fx.GraphModule) -> object:
+    """Return the backend that Dynamo itself has given this graph to, or None."""
     frame = current_frame(gm)
     if frame is None or frame.output is None or frame.graph is not gm.graph:
-        return False
+        return None
     backend = frame.output.compiler_fn
     for name in ("_torchdynamo_orig_backend", "compiler_fn"):
         backend = getattr(backend, name, backend)
-    return hasattr(backend, "_intercepted")
+    return backend
 
 
 def filters_guards() -> bool:

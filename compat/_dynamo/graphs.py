@@ -99,7 +99,7 @@ def new_module(
             if name in added:
                 root[node.target] = functools.reduce(getattr, inner, added[name].value)
             else:
-                root[node.target] = attribute_of(gm, node.target)
+                root[node.target] = _own_copy(attribute_of(gm, node.target))
     root = dict(sorted(root.items(), key=lambda item: ranks.get(item[0], len(ranks))))
     # A lazy module picks up a backend's edits without `recompile()`, and 2.3's modules were lazy.
     result = (_LazyGraphModule if isinstance(gm, _LazyGraphModule) else fx.GraphModule)(root, graph)
@@ -116,6 +116,23 @@ def new_module(
     if hasattr(gm, "_param_name_to_source"):
         vars(result)["_param_name_to_source"] = _sources(gm, added)
     return result
+
+
+def _own_copy(member: Any) -> Any:
+    """Return a copy of a subgraph, which a backend may edit. Any other member is returned as is."""
+    if (
+        not isinstance(member, fx.GraphModule)
+        or type(member.graph._codegen) is not fx.graph.CodeGen
+    ):
+        return member
+    graph = fx.Graph()
+    output = graph.output(graph.graph_copy(member.graph, {}))
+    output.meta = dict(next(iter(reversed(member.graph.nodes))).meta)
+    copy = new_module(member, graph, {}, {})
+    vars(copy).update(
+        {name: value for name, value in vars(member).items() if name not in vars(copy)}
+    )
+    return copy
 
 
 def _sources(gm: fx.GraphModule, added: Mapping[str, Member]) -> dict[str, Source]:

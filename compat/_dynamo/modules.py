@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import fx, nn
 from torch._dynamo.mutation_guard import GenerationTracker
+from torch._dynamo.variables.functions import UserMethodVariable
 from torch.nn.utils import parametrize
 
 from .._base import static
+from .fakes import is_being_traced
 from .frame import Frame
 from .sources import Source
 
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-HOOK_FLAGS = (*(f"{name}_with_kwargs" for name in FORWARD_HOOKS), "_forward_hooks_always_called")
 _HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -53,7 +58,9 @@ class Modules:
         forward = static.class_attribute(type(module), "forward")
         home = static.home(forward)
         return (
-            home.startswith("torch.nn.")
+            # Libraries such as unit-scaling patch this method, to have Dynamo trace into `forward`.
+            static.from_torch(UserMethodVariable.call_function)
+            and home.startswith("torch.nn.")
             and not home.startswith("torch.nn.parallel")
             and forward is not nn.Module.forward
             and not self.is_unspecialised(module)
@@ -93,7 +100,7 @@ def is_made_in_this_call(module: nn.Module) -> bool:
     return bool(GenerationTracker.check(module))
 
 
-def is_sharded(module: nn.Module) -> bool:
+def is_sharded(module: nn.Module | None) -> bool:
     """FSDP swaps the module's weights at every step, so 2.3 too passed them as inputs."""
     return bool(static.instance_dict(module).get("_is_fsdp_managed_module"))
 
@@ -103,8 +110,69 @@ def has_hooks(module: nn.Module) -> bool:
     return any(own.get(name) for name in _HOOKS)
 
 
+def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return tuple(
+        key for name in FORWARD_HOOKS for key in static.instance_dict(module).get(name, ())
+    )
+
+
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+
+
+def runs_hooks(layer: nn.Module) -> bool:
+    """Tell whether a call of the layer runs a hook: a global one, its own, or one of a part's."""
+    return has_global_hooks() or _has_hooks_inside(layer)
+
+
+def _has_hooks_inside(layer: nn.Module) -> bool:
+    own = layer.__dict__
+    if own[_HOOKS[0]] or own[_HOOKS[1]] or own[_HOOKS[2]] or own[_HOOKS[3]]:
+        return True
+    return any(part is not None and _has_hooks_inside(part) for part in own["_modules"].values())
+
+
+def hooks_test(layers: Mapping[str, nn.Module]) -> tuple[str, dict[str, object]]:
+    """Return `runs_hooks` of any of these variables as one Python expression, and its globals.
+
+    Each variable will hold a layer like the given one.
+    """
+    tests = [f"torch_module._global{name}" for name in _HOOKS] if layers else ["False"]
+    for variable, layer in layers.items():
+        if layer._modules:
+            tests.append(f"has_hooks_inside({variable})")
+        else:
+            tests.append(f"(own := {variable}.__dict__)[{_HOOKS[0]!r}]")
+            tests += [f"own[{name!r}]" for name in _HOOKS[1:]]
+    scope = {"torch_module": nn.modules.module, "has_hooks_inside": _has_hooks_inside}
+    return " or ".join(tests), scope
+
+
+def intercept_calls(layer: nn.Module, function: Callable[..., object] | None) -> None:
+    """Have calls of the layer go to `function`, or no longer. Copies and pickles are unaffected."""
+    if function is None:
+        vars(layer).pop("_compiled_call_impl", None)
+    else:
+        vars(layer)["_compiled_call_impl"] = function
+
+
+def call_unintercepted(layer: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return layer._call_impl(*args, **kwargs)
+
+
+def keep_fused_kernels(layer: nn.Module) -> None:
+    """Let the encoder layers in this one take their fused path also when AOTAutograd traces them.
+
+    They leave it under any `TorchFunctionMode`, and since torch 2.4 the tracer uses one.
+    """
+    for part in layer.modules():
+        if isinstance(part, nn.TransformerEncoderLayer):
+            vars(part)["_call_impl"] = functools.partial(_call_without_modes, part)
+
+
+def _call_without_modes(layer: nn.Module, /, *args: object, **kwargs: object) -> object:
+    with torch._C.DisableTorchFunction() if is_being_traced() else contextlib.nullcontext():
+        return type(layer)._call_impl(layer, *args, **kwargs)
 
 
 def caches_parametrizations(module: nn.Module) -> bool:

@@ -17,6 +17,7 @@ ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._ex
 MODE_SWITCHES = (torch._C._set_grad_enabled, ENTER_AUTOCAST, EXIT_AUTOCAST)
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 DATA = "torch._C._autograd._get_data_attr"
+FUSED_ENCODER = "torch._transformer_encoder_layer_fwd"
 FMA = "torch.ops.prims.fma.default"
 # Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.
 USAGE_LOG = "torch._C._log_api_usage_once"
@@ -96,6 +97,16 @@ def old_spelling(node: fx.Node) -> Call | None:
     first = node.args[0]
     is_tensor = isinstance(first, fx.Node) and isinstance(example_of(first), torch.Tensor)
     return spell(*node.args) if is_tensor else None
+
+
+def is_opaque(node: fx.Node) -> bool:
+    """Tell whether the node runs code that the graph does not show: the user's, or a subgraph."""
+    if node.op != "call_function":
+        return False
+    is_builtin = (
+        name_of(node).startswith(("torch.", "operator.", "math.")) or node.target is getattr
+    )
+    return not is_builtin or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_new(name: str) -> bool:

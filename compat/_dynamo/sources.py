@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import nn
+from torch._dynamo import guards
 from torch._dynamo.source import AttrSource, ParamBufferSource
 
 from .._base import static
@@ -45,12 +48,17 @@ class Location(NamedTuple):
     owner: nn.Module | None = None
     holder: nn.Module | None = None
 
+    def weak_place(self) -> tuple[Callable[[], nn.Module | None], str]:
+        """Return a weak reference to the last module on the way, and the last step's name."""
+        reference = type(None) if self.holder is None else weakref.ref(self.holder)
+        return reference, str(self.path and self.path.key)
+
 
 class Locator:
     """Follows sources through a frame's variables. Without any it gives paths alone."""
 
     def __init__(self, variables: Mapping[str, object], globals_: Mapping[str, object]) -> None:
-        self._locals, self._globals = variables, globals_
+        self.variables, self._globals = variables, globals_
         self._known: dict[int, tuple[Source, Location]] = {}
 
     def __call__(self, source: Source) -> Location:
@@ -62,18 +70,25 @@ class Locator:
         """For the source of a size: the tensor's path, what is read of it, and on which axis."""
         return self(source.base).path, source.prop.name, source.idx
 
-    def containers(self, source: Source) -> list[object]:
-        """The objects on the way to a value, nearest first."""
-        found = []
-        while (source := getattr(source, "base", None)) is not None:
-            found.append(self(source).value)
-        return found
+    def owner_source(self, source: Source) -> Source:
+        """Return the source of what keeps a weight or a layer for the user, or None.
+
+        That is the outermost module on the way, or else the nearest object such as an optimizer.
+        """
+        way = [source]
+        while getattr(way[-1], "base", None) is not None:
+            way.append(way[-1].base)
+        modules = [step for step in way if is_a(self(step).value, nn.Module)]
+        if modules:
+            return modules[-1]
+        objects = (step for step in way if type(self(step).value).__weakrefoffset__)
+        return next((step for step in objects if not is_a(self(step).value, torch.Tensor)), None)
 
     def _follow(self, source: Source) -> Location:
         kind = type(source).__name__
         if kind == "LocalSource":
             name = source.local_name
-            return Location(local_path(name), self._locals.get(name, MISSING))
+            return Location(local_path(name), self.variables.get(name, MISSING))
         if kind == "GlobalSource":
             name = source.global_name
             return Location(AccessPath(None, "global", name), self._globals.get(name, MISSING))
@@ -106,6 +121,44 @@ class Locator:
             path = _member_path(base.path.base, self(holder.base).value, key)
             return _item(base, key)._replace(path=path)
         return _item(base, key)
+
+
+class SourceCode:
+    """Writes a function that follows sources through a frame's variables, each step once."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._variables: dict[str, str] = {}
+        self._results: dict[str, int] = {}
+
+    def variable(self, source: Source) -> str:
+        """Return the name of the variable that will hold the source's value."""
+        text = expression = _python_of(source)
+        if text not in self._variables and getattr(source, "base", None) is not None:
+            expression = text.replace(_python_of(source.base), self.variable(source.base), 1)
+        if text not in self._variables:  # A source that only marks its base has the base's text.
+            self._variables[text] = f"v{len(self._variables)}"
+            self._lines.append(f"{self._variables[text]} = {expression}")
+        return self._variables[text]
+
+    def index(self, source: Source) -> int:
+        """Have the function return the source's value, and return where in its list."""
+        return self._results.setdefault(self.variable(source), len(self._results))
+
+    def function(
+        self, expression: str, scope: Mapping[str, object]
+    ) -> Callable[[Any, Any], tuple[object, list[Any]]]:
+        """Return the function. From locals and globals it computes `expression`, and the list."""
+        helpers = getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
+        names: dict[str, Any] = {**helpers, **scope}
+        body = [*self._lines, f"return {expression}, [{', '.join(self._results)}]"]
+        exec(compile("\n    ".join(["def follow(L, G):", *body]), "<compat>", "exec"), names)
+        return names.pop("follow")  # type: ignore[no-any-return]
+
+
+def _python_of(source: Source) -> str:
+    """Return the expression that guards use for a source. `name` is a method up to torch 2.9."""
+    return str(source.name() if callable(source.name) else source.name)
 
 
 def size_path(tensor: AccessPath | None, what: str, index: int | None) -> AccessPath:
@@ -147,6 +200,15 @@ def _item(base: Location, key: object) -> Location:
         path = AccessPath(base.path, "entry", key)
         return base._replace(path=path, value=static.stored(container, str(key)))
     return Location(item_path(base.path, container, key), value, *base[2:])
+
+
+def is_gradient(source: Source) -> bool:
+    """Tell whether the source is the `grad` of a tensor."""
+    while type(source).__name__.endswith(_TRANSPARENT):
+        source = source.base
+    return type(source).__name__ == "GradSource" or (
+        getattr(source, "member", None) in ("grad", "_grad")
+    )
 
 
 def attribute_source(source: Source, name: str) -> Source:

@@ -136,9 +136,7 @@ class Matcher:
             raise Endangered("tracing it would fill the cache of parametrize.cached()")
         if any("forward" in vars(module) for module in modules):
             raise Endangered("a part of it has its own forward, which is bound to the model")
-        functions = [value for m in modules for value in vars(m).values() if callable(value)]
-        is_own = any(map(_has_own_code, modules)) or not all(map(static.from_torch, functions))
-        if is_own and self._frame.has_side_effects:
+        if has_user_code(layer) and self._frame.has_side_effects:
             raise Unfoldable("it holds code of yours, whose side effects could run twice")
 
     def _candidates(
@@ -163,6 +161,13 @@ class Matcher:
         for shape in shapes:
             for filling in itertools.product(inputs, repeat=_holes(shape)):
                 yield _filled(shape, iter(filling))
+
+
+def has_user_code(layer: nn.Module) -> bool:
+    """Tell whether a call of the layer could run a function or a method that is not torch's."""
+    modules = list(layer.modules())
+    functions = [value for module in modules for value in vars(module).values() if callable(value)]
+    return any(map(_has_own_code, modules)) or not all(map(static.from_torch, functions))
 
 
 def _has_own_code(module: nn.Module) -> bool:

@@ -12,7 +12,14 @@ from .._analysis.result import AnalysedInput, Analysis
 from .._dynamo.effects import Effects
 from .._dynamo.examples import example_of, is_scalar, storages
 from .._dynamo.modules import called_module
-from .._layers.matching import Endangered, LayerCall, Operand, Unfoldable, map_operands
+from .._layers.matching import (
+    Endangered,
+    LayerCall,
+    Operand,
+    Unfoldable,
+    has_user_code,
+    map_operands,
+)
 from .._layers.regions import Region
 from .._rewrite.layout import HeldLayer
 from .._rewrite.passes.identities import InsertIdentities
@@ -35,8 +42,6 @@ class Folds:
     enclosed: frozenset[AnalysedInput] = frozenset()
     floats: frozenset[str] = frozenset()
     problems: tuple[Problem, ...] = ()
-    # The ids of the layers that become `call_module` nodes.
-    called: frozenset[int] = frozenset()
 
 
 def plan_layers(
@@ -47,6 +52,7 @@ def plan_layers(
     work = [(region, call) for region, call in _work(analysis) if region.nodes or with_identities]
     changed = Effects(analysis.gm.graph).written if work else set()
     folded: list[tuple[LayerCall | None, Call]] = []
+    float_inputs = [one.node for one in analysis.inputs if one.role == "float"]
     covered: set[fx.Node] = set()
     held: dict[int, HeldLayer] = {}
     weights: dict[AnalysedInput, None] = {}
@@ -71,8 +77,11 @@ def plan_layers(
         covered.update(region.nodes)
         writers.update(dict.fromkeys(written.values(), id(layer)))
         weights.update(dict.fromkeys(own))
-        names = frozenset(one.node.name for one in own)
-        held[id(layer)] = HeldLayer(analysis.layers.modules.source(layer), names)
+        names = frozenset(one.node.name for one in own) | _floats(set(region.nodes), float_inputs)
+        source, earlier = analysis.layers.modules.source(layer), held.get(id(layer))
+        is_called = not is_method or bool(earlier and earlier.is_called)
+        names |= earlier.inputs if earlier else frozenset()
+        held[id(layer)] = HeldLayer(source, names, is_called, has_user_code(layer))
     methods = (node for node in analysis.gm.graph.nodes if node.op == "call_method")
     forwards = {node.name: target for node in methods if (target := called_module(node))}
     calls = tuple(made for _, made in folded if made.nodes)
@@ -83,9 +92,8 @@ def plan_layers(
         tuple(weights),
         frozenset(writers),
         frozenset(one for one in weights if covered.issuperset(one.node.users)),
-        _floats(covered, inputs),
+        _floats(covered, float_inputs),
         tuple(_problems(analysis, failures)),
-        frozenset(made.identity for _, made in folded if not made.is_method),
     )
 
 
@@ -192,14 +200,14 @@ def _identities(
     return InsertIdentities(calls, users) if calls else None
 
 
-def _floats(covered: set[fx.Node], inputs: Mapping[fx.Node, AnalysedInput]) -> frozenset[str]:
+def _floats(covered: set[fx.Node], float_inputs: list[fx.Node]) -> frozenset[str]:
     """The float inputs that lead into these nodes. A restored layer reads its own `eps`."""
     found = set()
-    for one in inputs.values():
-        reached = list(one.node.users) if one.role == "float" else []
+    for placeholder in float_inputs:
+        reached = list(placeholder.users)
         for node in reached:
             if node in covered:
-                found.add(one.node.name)
+                found.add(placeholder.name)
             elif is_scalar(node):
                 reached.extend(node.users)
     return frozenset(found)

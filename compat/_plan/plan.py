@@ -6,15 +6,17 @@ import dataclasses
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
+from torch import nn
+
 from .._analysis.result import Analysis
 from .._dynamo.examples import expression
 from .._dynamo.graphs import is_ddp_part
 from .._dynamo.guards import Guards
-from .._dynamo.modules import module_id
+from .._dynamo.modules import forward_hook_ids, module_id
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Source
 from .._options import Options
-from .._rewrite.draft import Holdings, Rewrite, Topic
+from .._rewrite.draft import ModelState, Rewrite, Topic
 from .._rewrite.layout import Layout
 from .._rewrite.passes import operators
 from .._rewrite.passes.member_order import OrderMembers
@@ -24,7 +26,7 @@ from .layers import Folds, plan_layers
 from .numbers import Numbers, plan_numbers
 from .problems import Problem
 from .sizes import plan_sizes
-from .weights import Weights, attach, choose_weights
+from .weights import Weights, attach, choose_weights, replaced_by_the_code
 
 _UNGUARDED = (
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
@@ -36,7 +38,7 @@ _UNGUARDED = (
 class Plan:
     layout: Layout
     # The traced model's own values for what the layout holds.
-    held: Holdings = field(default_factory=Holdings)
+    held: ModelState = field(default_factory=ModelState)
     # To be installed once the rewrites have succeeded.
     guards: Guards | None = None
     problems: tuple[Problem, ...] = ()
@@ -57,7 +59,9 @@ def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -
             gone |= readable
     if changes_body and "operators" not in skipped:
         with blaming("operators"):
-            translate = operators.TranslateOperators() if operators.has_work(analysis.gm) else None
+            mirrored = analysis.walk.mirrored if analysis.walk and analysis.is_whole else {}
+            if mirrored or operators.has_work(analysis.gm):
+                translate = operators.TranslateOperators({n.name: f for n, f in mirrored.items()})
     if analysis.can_guard and options.weights != "inputs":
         with blaming("weights"):
             attributes = attach(analysis, weights.held, folds.written)
@@ -92,18 +96,20 @@ def plan(analysis: Analysis, options: Options, skipped: Container[Topic] = ()) -
         tuple(one.node.name for one in numbers.floats),
         folds.held,
     )
-    holdings = Holdings(
+    holdings = ModelState(
         {one.node.name: one.value for one in held},
         {one.node.name: one.value for one in numbers.floats},
         {key: analysis.layers.modules.by_id[key] for key in folds.held} if analysis.layers else {},
     )
     guards = None
     if analysis.can_guard:
-        unhooked: tuple[Source, ...] = ()
-        if held or folds.held:
-            unhooked = _called_modules(analysis, folds.called if held else ())
+        called = [key for key, layer in folds.held.items() if layer.is_called]
+        holds_model = bool(held or folds.held)
+        hooks = _inlined_modules(analysis, called) if holds_model else {}
         values = {**weights.shapes, **numbers.values}
-        guards = Guards(weights.symbols + numbers.symbols, unhooked, values, bool(unhooked or held))
+        for source, module in hooks.items():
+            values[f"the hooks of {analysis.locate(source).path}"] = forward_hook_ids(module)
+        guards = Guards(weights.symbols + numbers.symbols, tuple(hooks), values, holds_model)
     problems = weights.problems + folds.problems + numbers.problems + arranged.problems
     return Plan(layout, holdings, guards, problems)
 
@@ -116,12 +122,13 @@ def _choose_holdings(
         if not RELEASE.is_reference and _would_hold(analysis, options):
             weights = Weights(problems=(Problem(_UNGUARDED),))
         return weights, folds, numbers
-    if options.weights != "inputs":
+    if options.weights != "inputs" and "weights" not in skipped:
         with blaming("weights"):
             weights = choose_weights(analysis)
     if options.weights == "modules" and "layers" not in skipped:
         with blaming("layers"):
-            folds = plan_layers(analysis, weights.changing, "identities" not in skipped)
+            changing = weights.changing | replaced_by_the_code(analysis)
+            folds = plan_layers(analysis, changing, "identities" not in skipped)
     if "weights" in skipped:  # A layer still holds its own, unless they are also used directly.
         weights = Weights(
             tuple(one for one in folds.weights if one.owned and one in folds.enclosed)
@@ -139,7 +146,7 @@ def _would_hold(analysis: Analysis, options: Options) -> bool:
     return (weights and options.weights != "inputs") or (floats and options.floats == "constants")
 
 
-def _called_modules(analysis: Analysis, watched: Iterable[int]) -> tuple[Source, ...]:
+def _inlined_modules(analysis: Analysis, watched: Iterable[int]) -> dict[Source, nn.Module]:
     """Dynamo shares a trace among models without looking for hooks that only one of them has.
 
     The adapter looks for those in the layers that are `watched`. The others need a guard.
@@ -152,5 +159,5 @@ def _called_modules(analysis: Analysis, watched: Iterable[int]) -> tuple[Source,
     for key in watched:
         for part in modules.by_id[key].modules():
             called.pop(id(part), None)
-    sources = (modules.source(modules.by_id[key]) for key in called if key in modules.by_id)
-    return tuple(source for source in sources if analysis.locate(source).path)
+    inlined = [modules.by_id[key] for key in called if key in modules.by_id]
+    return {modules.source(m): m for m in inlined if analysis.locate(modules.source(m)).path}

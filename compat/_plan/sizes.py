@@ -29,14 +29,23 @@ def plan_sizes(analysis: Analysis, gone: Container[str]) -> tuple[ReadSizes | No
         example = example_of(one.node)
         for what, axis, _, value in dimensions(example) if id(example) not in reshaped else ():
             if what in _METHODS and value not in reads:
-                reads[value].append(Read(one.node.name, _METHODS[what], axis))
+                reads[value].append(
+                    Read(one.node.name, _METHODS[what], axis, (axis,) if what == "STRIDE" else ())
+                )
     readable = frozenset(one.node.name for one in sizes if expression(one.value) in reads)
-    for tensor, axis, after in (
+    for tensor, axis, args, kwargs, after in (
         analysis.walk.size_reads if analysis.walk and analysis.is_whole else ()
     ):
         example = example_of(tensor)
         if tensor.graph is graph and id(example) not in reshaped and tensor.name not in gone:
-            read = Read(tensor.name, "size", axis, after.name if after else None)
+            read = Read(
+                tensor.name,
+                "size",
+                axis,
+                args,
+                tuple(kwargs.items()),
+                after.name if after else None,
+            )
             reads[expression(example.shape[axis])].append(read)
     is_used = any(one.node.users for one in numbers if one.role == "size")
     if not is_used and not any(name_of(node) in NEW_ARITHMETIC for node in graph.nodes):

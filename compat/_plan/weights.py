@@ -38,14 +38,16 @@ def choose_weights(analysis: Analysis) -> Weights:
     # Dynamo raises if a size that the user has marked turns out to be fixed.
     may_fix = not any(is_marked_dynamic(one.value) for one in tensors)
     held, changing, symbols, shapes, problems = [], set(), [], {}, []
+    replaced = replaced_by_the_code(analysis)
     for one in (one for one in tensors if one.owned):
-        owner, path = one.location.owner, one.record.path
+        path = one.record.path
         sizes = [size for size in example_of(one.node).shape if isinstance(size, torch.SymInt)]
         sizes = [size for size in sizes if type(hint(size)) is int]
-        if one.key in analysis.walk.changed or (owner is not None and is_sharded(owner)):
+        if one in replaced:
             changing.add(one)
-        elif sizes and history.others(path, one.value.shape) >= MAX_FIXED_VALUES - 1:
+        elif sizes and history.count_others(path, one.value.shape) >= MAX_FIXED_VALUES - 1:
             changing.add(one)
+            shapes[path] = "any"
             text = f"{path} stays an input, because its size keeps changing. Pass weights='inputs'"
             problems.append(Problem(f"{text} to accept that", is_strict=False))
         else:
@@ -54,6 +56,17 @@ def choose_weights(analysis: Analysis) -> Weights:
                 symbols += sizes
                 shapes[path] = one.value.shape
     return Weights(tuple(held), frozenset(changing), tuple(symbols), shapes, tuple(problems))
+
+
+def replaced_by_the_code(analysis: Analysis) -> frozenset[AnalysedInput]:
+    """Return the weights in whose place the compiled code, or FSDP, puts another at each call."""
+    changed = analysis.walk.changed if analysis.walk else ()
+    return frozenset(
+        weight
+        for weight in analysis.inputs
+        if weight.role == "tensor" and weight.owned and weight.location.path
+        if weight.key in changed or is_sharded(weight.location.owner)
+    )
 
 
 def attach(

@@ -23,7 +23,12 @@ Compare = Callable[[Received, Received], Iterator[Difference]]
 
 def of_inputs(old: Received, new: Received) -> Iterator[Difference]:
     def same(pair: tuple[str, Input]) -> tuple[str, str, str]:
-        return pair[0].rstrip("_"), pair[1].kind, comparable(pair[1].path)
+        # A size goes by its symbol where 2.3's name for it is another size's symbol.
+        return (
+            "" if pair[1].kind == "size" else pair[0].rstrip("_"),
+            pair[1].kind,
+            comparable(pair[1].path),
+        )
 
     if list(map(same, old.inputs)) != list(map(same, new.inputs)):
         was, now = ([item.path for _, item in graph.inputs] for graph in (old, new))

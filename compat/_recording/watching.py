@@ -15,7 +15,7 @@ from .._analysis.function import TracedFunction
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
 from .._records import Received
-from .._rewrite.draft import TRANSLATED, Holdings
+from .._rewrite.draft import TRANSLATED, ModelState
 from .._rewrite.layout import Layout
 from .._rewrite.passes.numbers import SubstituteNumbers
 from .._rewrite.twins import tensors_of
@@ -47,7 +47,9 @@ def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
         del _watchers[token]
 
 
-def announce(function: TracedFunction, gm: fx.GraphModule, layout: Layout, held: Holdings) -> None:
+def announce(
+    function: TracedFunction, gm: fx.GraphModule, layout: Layout, held: ModelState
+) -> None:
     if not _watchers and not logger.isEnabledFor(logging.DEBUG):
         return
     graph, places = describing.describe(function, gm, layout), describing.places(gm, layout)
@@ -66,7 +68,7 @@ def announce(function: TracedFunction, gm: fx.GraphModule, layout: Layout, held:
         watcher(Seen(graph, report, places))
 
 
-def _rows(gm: fx.GraphModule, layout: Layout, held: Holdings) -> tuple[Row, ...]:
+def _rows(gm: fx.GraphModule, layout: Layout, held: ModelState) -> tuple[Row, ...]:
     kept = {name: position for position, name in enumerate(layout.order)}
     targets = [node.target for node in placeholders(gm.graph)]
     fates = {name: f"constant {value!r}" for name, value in held.floats.items()}

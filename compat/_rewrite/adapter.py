@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._dynamo import backends, graphs
 from .._dynamo.backends import Code
-from .draft import Holdings
+from .draft import ModelState
 from .layout import Layout
 
 # Takes Dynamo's arguments as one tuple.
@@ -21,53 +21,55 @@ MAX_SPELLED_OUT = 30
 
 
 def plain_adapter(compiled: Code, layout: Layout) -> Code:
-    """For Dynamo to call, where the graph holds no weight or float."""
+    """Return the function for Dynamo to call, where the graph holds nothing of a model."""
     if backends.will_be_saved(compiled):
-        return backends.serializable(compiled, layout.pick(range(len(layout.inputs))))
+        return backends.serializable(compiled, layout.positions)
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
     is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
     if layout.keeps_arguments and not is_frozen:
         return compiled
-    return _generate("*a", compiled, layout, "", {})
-
-
-def adapter(compiled: Code, layout: Layout) -> Adapter:
-    return _generate("a", compiled, layout, "", {})
+    return _generate(["def reorder(*a):"], layout, {"compiled": graphs.ready(compiled)})
 
 
 def checking_adapter(
-    compiled: Code, layout: Layout, held: Holdings, hooks: Sequence[object], otherwise: Adapter
+    layout: Layout,
+    state: ModelState,
+    find_objects: Callable[[], tuple[object, Sequence[object]]] | None,
+    object_ids: Mapping[int, int],
+    find_code: Callable[[Sequence[Any]], Code | None],
+    otherwise: Adapter,
 ) -> Adapter:
-    """`otherwise` serves a call with other weights or floats than the code holds, or with hooks."""
-    scope: dict[str, object] = {"otherwise": otherwise, "hooks": hooks}
-    differences = ["any(hooks)"] if hooks else []
-    for position, name in enumerate(layout.inputs):
-        if name in held.weights:
-            scope[f"held{position}"] = held.weights[name]
-            differences.append(f"a[{position}] is not held{position}")
-        elif name in held.floats:
-            value = held.floats[name]
-            if value == 0 or math.isnan(value):  # 0.0 equals -0.0, and nan equals nothing.
-                differences.append(f"str(a[{position}].item()) != '{value}'")
-            else:
-                scope[f"held{position}"] = value
-                differences.append(f"a[{position}].item() != held{position}")
-    return _generate("a", compiled, layout, " or ".join(differences), scope)
+    """Return an adapter for calls with this state, which passes any other to `otherwise`.
+
+    `find_objects` gives whether a layer has a hook, and a list whose items must have `object_ids`.
+    """
+    scope: dict[str, object] = dict(find_objects=find_objects, find=find_code, otherwise=otherwise)
+    differences = []
+    for name, weight in state.weights.items():
+        position = layout.given_positions[name]
+        scope[f"held{position}"] = weight
+        differences.append(f"a[{position}] is not held{position}")
+    for name, value in state.floats.items():
+        position = layout.given_positions[name]
+        if value == 0 or math.isnan(value):  # 0.0 equals -0.0, and nan equals nothing.
+            differences.append(f"str(a[{position}].item()) != '{value}'")
+        else:
+            scope[f"held{position}"] = value
+            differences.append(f"a[{position}].item() != held{position}")
+    if find_objects:
+        differences.append("(found := find_objects())[0]")
+        differences += [f"id(found[1][{index}]) != {id_}" for index, id_ in object_ids.items()]
+    differences.append("(compiled := find(a)) is None")
+    lines = ["def reorder(a):", f"    if {' or '.join(differences)}: return otherwise(a)"]
+    return _generate(lines, layout, scope)
 
 
-def _generate(
-    parameter: str, compiled: Code, layout: Layout, differs: str, scope: dict[str, Any]
-) -> Code:
-    """Written out for this graph, because a general function is measurably slower."""
-    positions = layout.pick(range(len(layout.inputs)))
-    scope["compiled"] = graphs.ready(compiled)
-    picked = ", ".join(f"a[{position}]" for position in positions)
-    if len(positions) > MAX_SPELLED_OUT:
-        picked, scope["pick"] = "*pick(a)", operator.itemgetter(*positions)
-    lines = [f"def reorder({parameter}):"]
-    if differs:
-        lines.append(f"    if {differs}: return otherwise(a)")
-    lines.append(f"    return compiled({picked})")
-    exec(compile("\n".join(lines), "<compat adapter>", "exec"), scope)
+def _generate(lines: list[str], layout: Layout, scope: dict[str, Any]) -> Code:
+    """Complete a function with the call of `compiled`. A general one is measurably slower."""
+    picked = ", ".join(f"a[{position}]" for position in layout.positions)
+    if len(layout.positions) > MAX_SPELLED_OUT:
+        picked, scope["pick"] = "*pick(a)", operator.itemgetter(*layout.positions)
+    source = "\n".join([*lines, f"    return compiled({picked})"])
+    exec(compile(source, "<compat adapter>", "exec"), scope)
     reorder: Code = scope.pop("reorder")
     return reorder

@@ -29,7 +29,7 @@ class Rewrite(Protocol):
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ModelState:
     """One model's values for what a layout has the graph hold."""
 
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Holdings:
 
 class Draft:
     def __init__(
-        self, original: fx.GraphModule, graph: fx.Graph, nodes: dict[str, fx.Node], held: Holdings
+        self, original: fx.GraphModule, graph: fx.Graph, nodes: dict[str, fx.Node], held: ModelState
     ) -> None:
         self.original, self.graph, self.held = original, graph, held
         # By its name in Dynamo's graph, the node that now has each value.
@@ -100,7 +100,7 @@ class Draft:
         return found
 
     def rewrite_subgraph(
-        self, holder: fx.Node, body: fx.GraphModule, rewrite: Rewrite, held: Holdings
+        self, holder: fx.Node, body: fx.GraphModule, rewrite: Rewrite, held: ModelState
     ) -> None:
         """Point `holder` at a rewritten copy. Other nodes may still read the old one."""
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()

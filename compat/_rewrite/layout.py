@@ -6,15 +6,19 @@ that Dynamo runs on the same trace, and keeps none of them alive.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from .._dynamo.sources import Source
 from .._records import Basis, Input
-from .draft import Rewrite
+from .draft import ModelState, Rewrite
 
 Item = TypeVar("Item")
+# Something of a model that a graph holds: a weight or a float by its placeholder's name, or a layer.
+Part = str | int
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,10 @@ class HeldLayer:
     source: Source
     # The placeholders of the weights and floats that are the layer's own.
     inputs: frozenset[str]
+    # It is a `call_module` node, which runs its hooks, and no call of its method `forward`.
+    is_called: bool
+    # It holds a function or a class of the user's, which its copy shares with it.
+    has_user_code: bool
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,23 @@ class Layout:
     floats: tuple[str, ...] = ()
     layers: Mapping[int, HeldLayer] = field(default_factory=dict)
 
+    @functools.cached_property
+    def given_positions(self) -> Mapping[str, int]:
+        """Return the position of each of Dynamo's placeholders."""
+        return {name: position for position, name in enumerate(self.inputs)}
+
+    @functools.cached_property
+    def positions(self) -> list[int]:
+        """Return where among Dynamo's arguments each of the backend's is."""
+        return [self.given_positions[name] for name in self.order]
+
     def pick(self, arguments: Sequence[Item]) -> list[Item]:
-        """The backend's arguments, from Dynamo's."""
-        by_name = dict(zip(self.inputs, arguments, strict=True))
-        return [by_name[name] for name in self.order]
+        """Return the backend's arguments, picked from Dynamo's."""
+        return [arguments[position] for position in self.positions]
+
+    @property
+    def holds_model(self) -> bool:
+        return bool(self.weights or self.floats or self.layers)
 
     @property
     def keeps_arguments(self) -> bool:
@@ -53,16 +74,22 @@ class Layout:
     def keeps_graph(self) -> bool:
         return self.keeps_arguments and not self.renamed and not self.rewrites
 
-    def releasing(self, weights: frozenset[str]) -> Layout:
-        """This layout, with some weights as inputs again. Their layers stay inlined."""
-        added = [name for name in self.weights if name in weights and name not in self.order]
-        return Layout(
-            self.inputs,
-            (*self.order, *added),
-            self.basis,
-            self.renamed,
-            self.rewrites,
-            {name: source for name, source in self.weights.items() if name not in weights},
-            self.floats,
-            {key: held for key, held in self.layers.items() if held.inputs.isdisjoint(weights)},
+    def releasing(self, parts: frozenset[Part]) -> Layout:
+        """Return this layout with these parts as inputs again, and their layers inlined."""
+        held = [*self.weights, *self.floats]
+        added = [name for name in held if name in parts and name not in self.order]
+        return dataclasses.replace(
+            self,
+            order=(*self.order, *added),
+            weights={name: source for name, source in self.weights.items() if name not in parts},
+            floats=tuple(name for name in self.floats if name not in parts),
+            layers={k: v for k, v in self.layers.items() if parts.isdisjoint([k, *v.inputs])},
+        )
+
+    def held_part_of(self, state: ModelState) -> ModelState:
+        """Return as much of a model's state as the graph holds."""
+        return ModelState(
+            {name: state.weights[name] for name in self.weights},
+            {name: state.floats[name] for name in self.floats},
+            {key: layer for key, layer in state.layers.items() if key in self.layers},
         )

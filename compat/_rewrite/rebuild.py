@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
 from .._dynamo import graphs
-from .._dynamo.inputs import placeholders
-from .draft import TRANSLATED, Draft, Holdings, Topic
+from .draft import TRANSLATED, Draft, ModelState, Topic
 from .layout import Layout
 
 # The key of `node.meta` under which a placeholder has its `Input`.
 INPUT = "compat_input"
-_SIZE_ALIAS = re.compile(r"(s\d+) = (s\d+)\n")
+
+
+class Rebuilt(NamedTuple):
+    gm: fx.GraphModule
+    # Its copy of each layer, with the layer's key in the layout.
+    layer_copies: tuple[tuple[int, nn.Module], ...] = ()
 
 
 class RewriteFailed(Exception):
@@ -34,9 +38,9 @@ def blaming(topic: Topic) -> Iterator[None]:
         raise RewriteFailed(topic) from error
 
 
-def rebuild(gm: fx.GraphModule, layout: Layout, held: Holdings) -> fx.GraphModule:
+def rebuild(gm: fx.GraphModule, layout: Layout, held: ModelState) -> Rebuilt:
     if layout.keeps_graph:
-        return gm
+        return Rebuilt(gm)
     draft = _copy_in_order(gm, layout, held)
     for rewrite in layout.rewrites:
         with blaming(rewrite.topic):
@@ -45,15 +49,15 @@ def rebuild(gm: fx.GraphModule, layout: Layout, held: Holdings) -> fx.GraphModul
     for name in layout.inputs.keys() - layout.order:
         draft.graph.erase_node(draft.nodes[name])  # Fails if a rewrite has left a user behind.
         draft.nodes[name].meta.clear()  # The graph remembers the node, and this refers to a weight.
-    _keep_sizes_apart(draft.graph)
     result = graphs.new_module(gm, draft.graph, draft.members, draft.member_ranks)
     result.meta.update(draft.meta)
     if draft.translated:
         result.meta[TRANSLATED] = draft.translated
-    return result
+    copies = {key: draft.members[name].value for key, name in draft.names.items()}
+    return Rebuilt(result, tuple((k, v) for k, v in copies.items() if isinstance(v, nn.Module)))
 
 
-def _copy_in_order(gm: fx.GraphModule, layout: Layout, held: Holdings) -> Draft:
+def _copy_in_order(gm: fx.GraphModule, layout: Layout, held: ModelState) -> Draft:
     """Inputs that are to be dropped come after the others."""
     graph = fx.Graph()
     old = {node.name: node for node in gm.graph.nodes}
@@ -64,22 +68,3 @@ def _copy_in_order(gm: fx.GraphModule, layout: Layout, held: Holdings) -> Draft:
     for name in layout.order:
         nodes[name].meta[INPUT] = layout.inputs[name]
     return Draft(gm, graph, nodes, held)
-
-
-def _keep_sizes_apart(graph: fx.Graph) -> None:
-    """A size's node is named after its symbol, which may be another size's target.
-
-    FX would then write `s1 = s0` ahead of `s0 = s1`, and both would have the first one's value.
-    """
-    renamed = [node for node in placeholders(graph) if node.name != node.target]
-    targets = {node.target for node in renamed}
-    if any(node.name in targets for node in renamed):
-        graph.on_generate_code(lambda _: _assign_at_once)
-
-
-def _assign_at_once(body: list[str]) -> list[str]:
-    pairs = [found.groups() for line in body if (found := _SIZE_ALIAS.fullmatch(line))]
-    if not pairs:
-        return body
-    names, targets = (", ".join(side) for side in zip(*pairs, strict=True))
-    return [f"{names} = {targets}\n", *(line for line in body if not _SIZE_ALIAS.fullmatch(line))]

@@ -7,13 +7,11 @@ of that may reach the model, which another thread may be running.
 from __future__ import annotations
 
 import collections
-import weakref
 from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import static
 
@@ -22,7 +20,7 @@ MAX_ITEMS = 256
 _MAX_DEPTH = 4
 _CONTAINERS = (list, tuple, set, dict, collections.OrderedDict)
 Convert = Callable[[torch.Tensor], torch.Tensor]
-_originals = WeakIdKeyDictionary()
+_HOOK_STORES = [name for name in vars(nn.Module()) if "_hooks" in name]
 
 
 def twin_of(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Module:
@@ -34,15 +32,12 @@ def twin_of(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Mo
     }
     for store in ("_parameters", "_buffers"):
         state[store] = {name: _copy(one, convert, 0) for name, one in vars(layer)[store].items()}
+    # Hooks stay with the user's layer. Many are methods of the model, and would keep it alive.
+    state.update({name: collections.OrderedDict() for name in _HOOK_STORES})
     state.pop("_compiled_call_impl", None)  # `layer.compile()` has bound it to the original.
     twin = object.__new__(type(layer))
     vars(twin).update(state)
-    _originals[twin] = weakref.ref(layer)
     return twin
-
-
-def original_of(twin: nn.Module) -> nn.Module | None:
-    return _originals[twin]() if twin in _originals else None
 
 
 def is_setting(value: Any) -> bool:

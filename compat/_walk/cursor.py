@@ -11,8 +11,20 @@ from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of
 from .._dynamo.modules import forwarded_module, layer_key
 from .._dynamo.operators import MODE_SWITCHES, old_spelling
+from .._dynamo.operators import name_of as qualified_name
 from .._layers.regions import Region
 from .values import Tensor
+
+# `0 < x` is `x > 0`, and from torch 2.13 Dynamo's graph says the latter.
+MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
+
+
+def is_mirrorable(node: fx.Node) -> bool:
+    """Tell whether the node compares a tensor on its left with a constant on its right."""
+    is_comparison = name_of(node.target) in MIRRORED and qualified_name(node).startswith(
+        "operator."
+    )
+    return is_comparison and not isinstance(node.args[1], fx.Node)
 
 
 def name_of(target: object) -> str:
@@ -55,6 +67,8 @@ class Cursor:
             self._targets.add(id(node.target))
             for operand in node.all_input_nodes:
                 self._waiting[name, operand].append(node)
+            if is_mirrorable(node) and MIRRORED[str(name)] != name:
+                self._waiting[MIRRORED[str(name)], node.args[0]].append(node)
         self._waiting[name].append(node)
         self._open[node] = position
         self._final = node

@@ -57,6 +57,15 @@ class Machine:
     def line(self) -> int:
         return int(self.ops[self.next - 1].line)
 
+    @property
+    def upcoming_index(self) -> int | None:
+        """Return `n` if the next thing that the code does is `[n]`, with a constant integer."""
+        ops = self.ops[self.next : self.next + 2]
+        if len(ops) < 2 or ops[0].name not in ("const", "literal"):
+            return None
+        is_indexing = ops[1].name == "operator" and ops[1].args[0] is operator.getitem
+        return ops[0].args[0] if is_indexing and type(ops[0].args[0]) is int else None
+
     def run(self) -> Value:
         walk = self.walk
         break_line = None if walk.frames else walk.trace.frame.break_line

@@ -136,7 +136,7 @@ def contains(walk: Walk, container: Value, item: Value) -> Value:
 
 def length(walk: Walk, value: Value) -> Value:
     if isinstance(value, Tensor):
-        return natively(operator.getitem, tensors.attribute(walk, value, "shape"), 0)
+        return tensors.method(walk, "size", value, 0)
     result = special(walk, value, "__len__")
     return natively(len, content(value)) if result is MISSING else result
 

@@ -45,6 +45,9 @@ class Doubt(NamedTuple):
 class SizeRead(NamedTuple):
     tensor: fx.Node
     axis: int
+    # How it asked: with these arguments of `size`, or for the whole shape if there are none.
+    args: tuple[int, ...]
+    kwargs: Mapping[str, int]
     # The node that came last before the code asked.
     after: fx.Node | None
 
@@ -56,6 +59,8 @@ class WalkResult:
     # In the order of the loads that were used: a tensor's id, and the node that came last before.
     loads: Mapping[int, fx.Node | None]
     size_reads: tuple[SizeRead, ...]
+    # The comparisons that have their number on the right, each with the code's own operator.
+    mirrored: Mapping[fx.Node, fx.node.Target]
     calls: tuple[LayerCall, ...]
     # For each node that takes the result of a call without nodes, all its operands as written.
     operands: Mapping[fx.Node, tuple[Operand, ...]]

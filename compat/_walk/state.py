@@ -37,6 +37,9 @@ class Activation(Protocol):
     @property
     def line(self) -> int: ...
 
+    @property
+    def upcoming_index(self) -> int | None: ...
+
 
 @dataclass
 class Effort:
@@ -60,6 +63,7 @@ class Findings:
 
     loads: dict[int, tuple[int, fx.Node | None]] = field(default_factory=dict)
     size_reads: list[SizeRead] = field(default_factory=list)
+    mirrored: dict[fx.Node, fx.node.Target] = field(default_factory=dict)
     calls: list[LayerCall] = field(default_factory=list)
     operands: dict[fx.Node, tuple[Operand, ...]] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
@@ -133,6 +137,7 @@ class Walk:
             dict(self.heap.touches),
             {key: after for key, (_, after) in loads},
             tuple(found.size_reads),
+            dict(found.mirrored),
             tuple(found.calls),
             dict(found.operands),
             frozenset(found.changed),

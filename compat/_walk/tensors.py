@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,7 +14,7 @@ from .._base import static
 from .._base.paths import attribute_path
 from .._dynamo.examples import example_of, hint
 from . import rules
-from .cursor import Cursor, name_of
+from .cursor import MIRRORED, Cursor, is_mirrorable, name_of
 from .result import SizeRead
 from .state import Walk
 from .values import (
@@ -79,7 +80,7 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
     if not isinstance(example, torch.Tensor) or example.is_nested:
         return UNKNOWN
     if name == "size" and tensor.node and not walk.in_subgraph:
-        _note_size_read(walk, tensor.node, [*args, *kwargs.values()])
+        _note_size_read(walk, tensor.node, args, kwargs)
     # Asking a symbolic tensor could add guards, so a stand-in with this call's sizes answers.
     sizes = [hint(size) for size in example.shape]
     if None in sizes:
@@ -94,12 +95,14 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
     return natively(getattr(stand_in, name), *args, **kwargs)
 
 
-def _note_size_read(walk: Walk, node: fx.Node, axes: Sequence[Value]) -> None:
+def _note_size_read(walk: Walk, node: fx.Node, args: Any, kwargs: Any) -> None:
     shape = getattr(example_of(node), "shape", ())
+    asked = [*args, *kwargs.values(), walk.frames[-1].upcoming_index][0]
     for axis, size in enumerate(shape):
-        is_asked = not axes or (type(axes[0]) is int and axes[0] % len(shape) == axis)
+        is_asked = asked is None or (type(asked) is int and asked % len(shape) == axis)
         if is_asked and isinstance(size, torch.SymInt):
-            walk.found.size_reads.append(SizeRead(node, axis, walk.cursor.latest))
+            read = SizeRead(node, axis, tuple(args), kwargs, walk.cursor.latest)
+            walk.found.size_reads.append(read)
 
 
 def operate(walk: Walk, name: str, values: Sequence[Value]) -> Value:
@@ -107,6 +110,9 @@ def operate(walk: Walk, name: str, values: Sequence[Value]) -> Value:
     if not operands:  # Unknown numbers, or the results of operations that the walk lost sight of.
         return UNKNOWN
     result = apply(walk, name, operands, values[1] if name == "getitem" else None)
+    node = result.node if isinstance(result, Tensor) else None
+    if name in MIRRORED and type(values[0]) in (int, float, bool) and node and is_mirrorable(node):
+        walk.found.mirrored[node] = getattr(operator, name)
     is_in_place = name[0] == "i" and name != "invert"
     if is_in_place and isinstance(values[0], Tensor) and isinstance(result, Tensor):
         result.origin = values[0].origin

@@ -40,13 +40,21 @@ class Unknowable(Exception):
     """The result of a built-in operation depends on a value that the walk does not have."""
 
 
-class Unknown:
-    """A value that the walk cannot compute. Whatever depends on it is unknown too."""
+class Unprintable:
+    """A value whose text the walk does not know. Printing a live object would run its code."""
+
+    __slots__ = ()
 
     def _refuse(self, *_: object) -> NoReturn:
         raise Unknowable
 
-    __eq__ = __hash__ = __bool__ = __str__ = __format__ = _refuse
+    __repr__ = __str__ = __format__ = _refuse
+
+
+class Unknown(Unprintable):
+    """A value that the walk cannot compute. Whatever depends on it is unknown too."""
+
+    __eq__ = __hash__ = __bool__ = Unprintable._refuse
 
 
 class Marker(enum.Enum):
@@ -58,8 +66,8 @@ UNKNOWN = Unknown()
 NULL = Marker.NULL
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Loaded:
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Loaded(Unprintable):
     """A live value and the way to it. On the stack, it has not yet been touched."""
 
     live: Any
@@ -68,8 +76,8 @@ class Loaded:
     owned: bool
 
 
-@dataclass(eq=False, slots=True)
-class Tensor:
+@dataclass(eq=False, repr=False, slots=True)
+class Tensor(Unprintable):
     """A tensor or NumPy array. Each field may be unknown."""
 
     node: fx.Node | None = None
@@ -81,8 +89,8 @@ class Tensor:
     load: tuple[int, fx.Node | None] | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Object:
+@dataclass(eq=False, repr=False, slots=True)
+class Object(Unprintable):
     """Any other object: a live one, or one that the walked code made."""
 
     cls: type
@@ -95,13 +103,13 @@ class Object:
     fields: dict[str, Value] = field(default_factory=dict)
 
 
-@dataclass(eq=False, slots=True)
-class Cell:
+@dataclass(eq=False, repr=False, slots=True)
+class Cell(Unprintable):
     value: Value = MISSING
 
 
-@dataclass(eq=False, slots=True)
-class Function:
+@dataclass(eq=False, repr=False, slots=True)
+class Function(Unprintable):
     code: CodeType
     globals: dict[str, Any]
     defaults: tuple[Value, ...] = ()
@@ -109,8 +117,8 @@ class Function:
     closure: tuple[Cell, ...] = ()
 
 
-@dataclass(eq=False, slots=True)
-class Bound:
+@dataclass(eq=False, repr=False, slots=True)
+class Bound(Unprintable):
     """A method with its receiver, or a partial application."""
 
     function: Value
@@ -118,22 +126,22 @@ class Bound:
     kwargs: dict[str, Value] = field(default_factory=dict)
 
 
-@dataclass(eq=False, slots=True)
-class Stub:
+@dataclass(eq=False, repr=False, slots=True)
+class Stub(Unprintable):
     """The walk's own version of a function. It gets the walk before its arguments."""
 
     function: Callable[..., Value]
 
 
-@dataclass(eq=False, slots=True)
-class NativeMethod:
+@dataclass(eq=False, repr=False, slots=True)
+class NativeMethod(Unprintable):
     """A method that is not walked into. Its receiver is its first argument."""
 
     name: str
 
 
-@dataclass(eq=False, slots=True)
-class Super:
+@dataclass(eq=False, repr=False, slots=True)
+class Super(Unprintable):
     after: type
     receiver: Object
 
@@ -158,7 +166,7 @@ def natively(function: Callable[..., Any], *args: object, **kwargs: object) -> V
     """Apply one of Python's own operations to the walk's values."""
     try:
         result: Value = function(*args, **kwargs)
-    except (Unknowable, TypeError):
+    except (Unknowable, TypeError, AttributeError):
         return UNKNOWN
     except (LookupError, StopIteration, ValueError, ArithmeticError) as error:
         raise Raised(type(error)) from None

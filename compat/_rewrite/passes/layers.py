@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -13,8 +14,8 @@ from torch import fx, nn
 from ..._base.paths import AccessPath
 from ..._dynamo.examples import is_scalar
 from ..._dynamo.graphs import Member, is_erased
-from ..._dynamo.modules import module_id
-from ..._dynamo.operators import name_of
+from ..._dynamo.modules import keep_fused_kernels, module_id
+from ..._dynamo.operators import FUSED_ENCODER, is_opaque, name_of
 from ..._dynamo.sources import Source
 from ..draft import Draft, Topic
 from ..twins import register_plain_tensors, twin_of
@@ -85,6 +86,8 @@ def _replace(call: Call, draft: Draft) -> nn.Module:
     twin = draft.members[draft.names[call.identity]].value
     assert isinstance(twin, nn.Module)
     _note_code(twin, inlined)
+    if any(name_of(node) == FUSED_ENCODER for node in inlined):
+        keep_fused_kernels(twin)
     outside = {operand for node in inlined for operand in node.all_input_nodes} - set(inlined)
     for node in reversed(inlined):
         graph.erase_node(node)
@@ -95,6 +98,8 @@ def _replace(call: Call, draft: Draft) -> nn.Module:
 def _note_code(twin: nn.Module, inlined: list[fx.Node]) -> None:
     """Inductor's cache knows a function inside a layer by name. This changes when its code does."""
     steps = [(name_of(node), node.args, node.kwargs) for node in inlined]
+    if any(map(is_opaque, inlined)):  # Nothing tells when that changes, so nothing may match.
+        steps = [(uuid.uuid4().hex, (), {})]
     text = repr((vars(twin).get("_compat_digest"), steps))
     vars(twin)["_compat_digest"] = hashlib.sha256(text.encode()).hexdigest()[:16]
 

@@ -13,7 +13,13 @@ from torch import fx
 from ..._dynamo.examples import example_of, is_scalar
 from ..._dynamo.inputs import placeholders
 from ..._dynamo.operators import name_of
-from ..draft import Draft, Holdings, Topic, replace_uses
+from ..draft import Draft, ModelState, Topic, replace_uses
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_OUT_OF_PLACE: dict[object, fx.node.Target] = {
+    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
+    for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,9 @@ def evaluate(
 
 
 def _substitute(node: fx.Node, value: float) -> None:
+    for user in node.users:
+        if user.target in _OUT_OF_PLACE and user.args[0] is node:  # FX would write `0 += x`.
+            user.target = _OUT_OF_PLACE[user.target]
     if str(value).startswith("-"):
         for user in [u for u in node.users if u.target is operator.pow and u.args[0] is node]:
             # FX would write `-2.0 ** x`, which Python reads as `-(2.0 ** x)`.
@@ -75,7 +84,7 @@ def _pass_on_tensors(draft: Draft) -> None:
         for node in floats.keys() & user.all_input_nodes:
             with draft.graph.inserting_before(user):
                 tensor = draft.graph.call_function(
-                    torch.full, ((), floats[node]), {"dtype": torch.float64}
+                    torch.full, ((), floats[node]), {"dtype": torch.float64, "device": "cpu"}
                 )
             tensor.meta["example_value"] = example_of(node)
             user.replace_input_with(node, tensor)
@@ -95,4 +104,4 @@ def _specialise_subgraphs(user: fx.Node, floats: dict[fx.Node, float], draft: Dr
             and operand in floats
             and parameter.name.startswith(operand.name)
         }
-        draft.rewrite_subgraph(holder, body, SubstituteNumbers(), Holdings(floats=inner))
+        draft.rewrite_subgraph(holder, body, SubstituteNumbers(), ModelState(floats=inner))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -12,15 +14,17 @@ from ..._dynamo import operators
 from ..._dynamo.effects import Effects
 from ..._dynamo.examples import example_of, storages
 from ..._dynamo.graphs import is_erased
-from ..draft import Draft, Holdings, Topic
+from ..draft import Draft, ModelState, Topic
 
 # These keep none of their operands for the backward pass.
-_SAVE_NOTHING = ("add", "iadd", "sub", "isub", "neg", "cat", "stack", "sum", "mean", "setitem")
+_SAVE_NOTHING = ("add", "iadd", "sub", "isub", "neg", "cat", "stack", "sum", "mean")
 
 
 @dataclass(frozen=True)
 class TranslateOperators:
     topic: ClassVar[Topic] = "operators"
+    # The comparisons that Dynamo has turned around, each with the operator that the code used.
+    mirrored: Mapping[str, fx.node.Target] = field(default_factory=dict)
 
     def apply(self, draft: Draft) -> None:
         for name in translatable(draft.original.graph):
@@ -36,10 +40,16 @@ class TranslateOperators:
             else:
                 node.op, node.target, node.args = call
                 draft.note_translation(before, operators.name_of(node))
+        for name, written in self.mirrored.items():
+            node = draft.nodes[name]
+            if not is_erased(node) and node.op == "call_function":
+                before = operators.name_of(node)
+                node.target, node.args = written, node.args[::-1]
+                draft.note_translation(before, f"{operators.name_of(node)} with the number first")
         for user in list(draft.graph.nodes):
             for holder, body in draft.subgraphs(user):
                 if has_work(body):
-                    draft.rewrite_subgraph(holder, body, self, Holdings())
+                    draft.rewrite_subgraph(holder, body, TranslateOperators(), ModelState())
 
 
 def has_work(gm: fx.GraphModule) -> bool:
@@ -108,14 +118,21 @@ def _is_like_detach(node: fx.Node, effects: Effects) -> bool:
                 return False
             if memory & storages(example_of(user)):
                 aliases.append(user)
-            elif memory & effects.shared and _may_save(user):
+            elif memory & effects.shared and _may_save(user, alias):
                 return False
     return True
 
 
-def _may_save(user: fx.Node) -> bool:
-    results = (
-        example_of(user) if isinstance(example_of(user), (tuple, list)) else [example_of(user)]
-    )
-    is_recorded = any(getattr(result, "requires_grad", False) for result in results)
-    return is_recorded and operators.name_of(user).rpartition(".")[2] not in _SAVE_NOTHING
+def _may_save(user: fx.Node, operand: fx.Node) -> bool:
+    """Tell whether autograd may keep this operand of the node for the backward pass."""
+    result = example_of(user)
+    if result is None:  # It works in place, as `y[mask] = 0` does.
+        result = [example_of(node) for node in user.all_input_nodes]
+    results = result if isinstance(result, (tuple, list)) else [result]
+    if not any(getattr(tensor, "requires_grad", False) for tensor in results):
+        return False
+    if user.target is operator.setitem:
+        index: list[fx.Node] = []
+        fx.map_arg(user.args[1], index.append)
+        return operand in index
+    return operators.name_of(user).rpartition(".")[2] not in _SAVE_NOTHING

@@ -21,11 +21,14 @@ NEW_ARITHMETIC = ("torch.Size", "torch.sym_sum")
 
 @dataclass(frozen=True)
 class Read:
-    """`tensor.size(axis)`, or the same for a stride or the offset."""
+    """A way to read a size, a stride or the offset from a tensor."""
 
     tensor: str
     method: str
     axis: int | None
+    # The method's arguments. Without any, `size` gives the whole shape, which is then indexed.
+    args: tuple[int | None, ...] = ()
+    kwargs: tuple[tuple[str, int], ...] = ()
     # The node that came last before the code asked.
     after: str | None = None
 
@@ -41,19 +44,21 @@ class ReadSizes:
         positions = draft.positions()
         # The size inputs, and the numbers that are computed from them alone.
         derived = dict.fromkeys(draft.nodes[name] for name in self.size_inputs)
-        made: dict[tuple[fx.Node, str, int | None], fx.Node] = {}
+        made: dict[tuple[object, ...], fx.Node] = {}
         for user in list(positions):
             operands = user.all_input_nodes
             if operands and _is_arithmetic(user) and all(one in derived for one in operands):
                 derived[user] = None
             for operand in filter(derived.__contains__, operands):
                 if read := self._latest(operand, user, draft, positions):
-                    key = draft.nodes[read.tensor], read.method, read.axis
+                    tensor = draft.nodes[read.tensor]
+                    key = tensor, read.method, read.axis, read.args, read.kwargs
                     if key not in made:
-                        made[key] = _insert_read(*key, operand, user)
+                        made[key] = _insert_read(tensor, read, operand, user)
                         draft.note_translation("a size input", f".{read.method}")
                     user.replace_input_with(operand, made[key])
-        for node in [*reversed(derived), *made.values()]:
+        shapes = [node.all_input_nodes[0] for node in made.values() if node.op == "call_function"]
+        for node in [*reversed(derived), *made.values(), *shapes]:
             if not node.users and node.op != "placeholder":
                 draft.graph.erase_node(node)
         for node in list(draft.graph.nodes):
@@ -79,11 +84,12 @@ def _is_arithmetic(node: fx.Node) -> bool:
     return node.op == "call_function" and is_builtin and is_scalar(node)
 
 
-def _insert_read(
-    tensor: fx.Node, method: str, axis: int | None, size: fx.Node, user: fx.Node
-) -> fx.Node:
+def _insert_read(tensor: fx.Node, read: Read, size: fx.Node, user: fx.Node) -> fx.Node:
     with user.graph.inserting_before(user):
-        node = user.graph.call_method(method, (tensor,) if axis is None else (tensor, axis))
+        node = user.graph.call_method(read.method, (tensor, *read.args), dict(read.kwargs))
+        if read.axis is not None and not read.args and not read.kwargs:
+            shape = _described(node, user, example_of(tensor).shape)
+            node = user.graph.call_function(operator.getitem, (shape, read.axis))
     return _described(node, user, example_of(size))
 
 

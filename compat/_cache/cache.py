@@ -1,0 +1,201 @@
+"""Look up the code for a call's weights and floats, compile it on a miss, run it, and drop it.
+
+Dynamo runs one trace for every instance of a class, and passes the weights in. A graph that holds
+them serves one model, so each other model gets its own specialisation of the trace.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from .._backend_call import BackendCall
+from .._dynamo import backends, graphs, stub
+from .._dynamo.backends import Code
+from .._dynamo.fakes import any_fake, is_being_traced
+from .._dynamo.modules import has_global_hooks
+from .._dynamo.saved_inputs import SavedInputs
+from .._plan.problems import Problem
+from .._rewrite import adapter
+from .._rewrite.layout import Layout, Part
+from .._rewrite.rebuild import Rebuilt, rebuild
+from . import hooks
+from .limits import Limits
+from .model import Model, ModelFinder, identities, is_temporary
+from .specialisation import Key, Specialisation, Store
+
+_HOOKED = (
+    "a layer has a hook that the trace did not see, and the backend's code does not call that "
+    "layer. Set torch._dynamo.config.skip_nnmodule_hook_guards = False to have hooks traced"
+)
+_GLOBAL_HOOK = "the backend would trace a global hook. Make one call without the hook"
+_CAPTURING = "a CUDA graph is being captured. Make one call before capturing"
+_BEING_TRACED = "the compiled code is itself being traced. Make one ordinary call first"
+_DECLINED = (
+    "Dynamo does not compile here, or has met its recompile limit. See TORCH_LOGS=recompiles"
+)
+
+
+class SharedTrace(NamedTuple):
+    """What all specialisations of a trace have in common. It holds nothing of a model."""
+
+    gm: fx.GraphModule
+    layout: Layout
+    finder: ModelFinder
+    settings: stub.TraceSettings
+    inputs: SavedInputs
+    # The backend uses AOTAutograd. Any other may take a float input for a constant.
+    takes_floats: bool
+
+
+class SpecialisationCache:
+    def __init__(self, trace: SharedTrace, backend: BackendCall) -> None:
+        self._trace, self._layout, self._backend = trace, trace.layout, backend
+        self._store, self._limits = Store(), Limits(trace.layout, trace.takes_floats)
+        # Each set of parts that a specialisation has released, smallest first.
+        self._releases: list[frozenset[Part]] = [frozenset()]
+        # The layers that the backend's code has been seen to call. None before its first run.
+        self._called_layers: set[int] | None = None if trace.layout.layers else set()
+
+    def start(self, model: Model, rebuilt: Rebuilt, code: Code) -> Code:
+        """Keep the backend's code for the traced model. Return the function that Dynamo calls."""
+        first = self._add(model)
+        first.codes[()], first.layer_copies = graphs.ready(code), rebuilt.layer_copies
+        self._first = weakref.ref(first)
+        fast_path, run = self._store.fast_paths.get, self._run
+        if not self._layout.weights:
+            return lambda *args: fast_path(0, run)(args)
+        position = self._layout.given_positions[next(iter(self._layout.weights))]
+        return lambda *args: fast_path(id(args[position]), run)(args)
+
+    # Look up
+
+    def _find(self, model: Model) -> Specialisation | None:
+        keys = (self._key(model, released) for released in self._releases)
+        return next(filter(None, map(self._store.by_key.get, keys)), None)
+
+    def _key(self, model: Model, released: frozenset[Part]) -> Key:
+        parts = identities(model.state, self._layout)
+        for part in released:
+            owner = model.owners.get(part)
+            parts[part] = None if is_temporary(owner) else id(owner)
+        return Key(released, tuple(parts.values()))
+
+    # Build
+
+    def _add(self, model: Model) -> Specialisation:
+        released, problems = self._limits.count(model)
+        self._releases = sorted({*self._releases, released}, key=len)
+        key, layout = self._key(model, released), self._layout.releasing(released)
+        return Specialisation(self._store, key, layout, model, problems)
+
+    def _code(self, entry: Specialisation, model: Model, args: Sequence[Any]) -> Code | None:
+        """Return the backend's code for this call, which Dynamo compiles if need be. Or None."""
+        if (code := entry.codes.get(entry.guarded_values(args))) is not None:
+            return code
+        if entry.layout.floats != self._layout.floats and not self._trace.takes_floats:
+            self._report(entry.problems)
+            return None
+        if is_being_traced():
+            self._report_no_backend(_BEING_TRACED)
+            return None
+        obstacle = None
+        if backends.is_capturing_cuda_graph():
+            obstacle = _CAPTURING
+        elif entry.layout.layers and has_global_hooks():
+            obstacle = _GLOBAL_HOOK
+        entry.stub = entry.stub or stub.Stub(self._trace.settings, self._trace.inputs)
+        compile_ = None if obstacle else functools.partial(self._compile, entry, model)
+        code = entry.stub.select(args, model.locate.variables, compile_)
+        if code is not None:
+            entry.remember(args, graphs.ready(code))
+        elif entry.stub.error:
+            self._report_no_backend(f"the backend raised {entry.stub.error} for this model")
+        elif not stub.follows_a_stance():
+            self._report_no_backend(obstacle or _DECLINED)
+        return code
+
+    def _compile(self, entry: Specialisation, model: Model, renew: stub.Renew) -> Code:
+        """Call the backend on a new graph. Dynamo calls this, while it compiles the stub."""
+        self._report(entry.problems)
+        state = entry.layout.held_part_of(model.state)
+        graph, layer_copies = rebuild(self._trace.gm, entry.layout, state)
+        entry.layer_copies += layer_copies
+        return self._backend(graph, renew(graph, entry.layout.positions), entry.layout, state)
+
+    def _report(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            self._backend.report(problem)
+
+    def _report_no_backend(self, reason: str) -> None:
+        self._report(
+            [Problem(f"a call runs without the backend, because {reason}", is_strict=False)]
+        )
+
+    # Run
+
+    def _run(self, args: Sequence[Any]) -> object:
+        """Run a call that no fast path has taken."""
+        if backends.is_compiling() and (first := self._first()):
+            # DDP makes the first call, with fake tensors, and AOTAutograd counts on getting it.
+            if any_fake(args):
+                return first.codes[()](*first.layout.pick(args))
+            if backends.is_verifying():
+                return first.rehearse(args)
+        model = self._trace.finder.model(args)
+        entry = self._find(model)
+        if entry is None:
+            with stub.COMPILE_LOCK:
+                entry = self._find(model) or self._add(model)
+        if not model.hooked_layers.keys() <= entry.layout.layers.keys() & (
+            self._called_layers or ()
+        ):
+            self._report_no_backend(_HOOKED)
+            return self._run_without_backend(model, args)
+        code = self._code(entry, model, args)
+        if code is None:
+            return self._run_without_backend(model, args)
+        run = functools.partial(code, *entry.layout.pick(args))
+        if model.hooked_layers:
+            return hooks.run_with_layers(run, entry.layer_copies, model.hooked_layers)
+        if self._called_layers is None:
+            self._called_layers = set()
+            return hooks.run_noting_calls(run, entry.layer_copies, self._called_layers)
+        self._open_fast_path(entry, model)
+        return run()
+
+    def _run_without_backend(self, model: Model, args: Sequence[Any]) -> object:
+        if not model.hooked_layers:
+            return self._trace.gm.forward(*args)
+        entry = self._find(model)
+        is_whole = entry is not None and not entry.key.released
+        uncompiled = (entry and entry.uncompiled) or rebuild(
+            self._trace.gm, self._layout, model.state
+        )
+        if entry and is_whole:
+            entry.uncompiled = uncompiled
+        run = functools.partial(uncompiled.gm.forward, *self._layout.pick(args))
+        return hooks.run_with_layers(run, uncompiled.layer_copies, model.hooked_layers)
+
+    def _open_fast_path(self, entry: Specialisation, model: Model) -> None:
+        """Send the next calls that have the same first weight straight to this specialisation."""
+        finder, released = self._trace.finder, entry.key.released
+        if next(iter(self._layout.weights), None) in released:
+            return
+        if entry.fast_path is None:
+            ids = {
+                finder.owner_indices[p]: id(model.owners[p]) for p in released & model.owners.keys()
+            }
+            for key, layer in entry.layout.layers.items():
+                if layer.has_user_code:
+                    ids[finder.layer_indices[key]] = id(model.state.layers[key])
+            objects = finder.objects if self._layout.layers or ids else None
+            state = entry.layout.held_part_of(model.state)
+            entry.fast_path = adapter.checking_adapter(
+                entry.layout, state, objects, ids, entry.remembered_code, self._run
+            )
+        self._store.fast_paths[entry.first_weight_id] = entry.fast_path

@@ -1,0 +1,149 @@
+"""One model's code, and how long it lives.
+
+A specialisation is dropped when a module that has one of its weights dies. A weight that was only
+replaced is harder: the code holds it, so no weak reference tells when the user lets go of it, and
+`functional_call` puts weights back. So during each full garbage collection, such a specialisation
+is held by the replaced weight alone, and they are freed together or not at all.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from .._base import static
+from .._dynamo.backends import Code
+from .._dynamo.stub import Stub
+from .._plan.problems import Problem
+from .._rewrite.adapter import Adapter
+from .._rewrite.layout import Layout, Part
+from .._rewrite.rebuild import Rebuilt
+from .model import Model, is_temporary
+
+# For so many sets of sizes, a specialisation remembers the code that its stub has selected.
+MAX_REMEMBERED_SIZES = 1024
+_FULL_COLLECTION = 2
+_ANCHOR = "_compat_specialisations"
+
+
+class Key(NamedTuple):
+    # The weights, layers and floats that the graph does not hold, because they keep changing.
+    released: frozenset[Part]
+    # For each part that it holds, an id or a value. For a released one, its owner's id.
+    identities: tuple[object, ...]
+
+
+class Store:
+    """The references that a cache has to its specialisations."""
+
+    def __init__(self) -> None:
+        self.by_key = weakref.WeakValueDictionary[Key, Specialisation]()
+        self.kept: set[Specialisation] = set()
+        # By the id of the first weight: the fast path of the specialisation that ran last.
+        self.fast_paths: dict[int, Adapter] = {}
+
+
+class Specialisation:
+    """The backend's code for one key. It holds the weights, so their ids stay unique."""
+
+    def __init__(
+        self, store: Store, key: Key, layout: Layout, model: Model, problems: list[Problem]
+    ) -> None:
+        self._store, self.key, self.layout, self.problems = store, key, layout, problems
+        self._weights = [model.state.weights[name] for name in layout.weights]
+        self.first_weight_id = id(self._weights[0]) if self._weights else 0
+        # The traced model has no stub, since its guards are the trace's own.
+        self.stub: Stub | None = None
+        # By the values of the symbols that the backend has guarded.
+        self.codes: dict[tuple[object, ...], Code] = {}
+        self.fast_path: Adapter | None = None
+        self.uncompiled: Rebuilt | None = None
+        self.layer_copies: tuple[tuple[int, nn.Module], ...] = ()
+
+        locations = [model.locate(source) for source in layout.weights.values()]
+        self._places = [location.weak_place() for location in locations]
+        needed: list[object] = [location.holder for location in locations]
+        needed += [
+            model.owners.get(p) for p in key.released if not is_temporary(model.owners.get(p))
+        ]
+        needed += [
+            model.state.layers[k] for k, layer in layout.layers.items() if layer.has_user_code
+        ]
+        drop = functools.partial(_drop, weakref.ref(self))
+        self._lifelines = [weakref.ref(value, drop) for value in needed if value is not None]
+        store.by_key[key] = self
+        store.kept.add(self)
+        _alive.add(self)
+        if _around_collection not in gc.callbacks:
+            gc.callbacks.append(_around_collection)
+
+    def guarded_values(self, args: Sequence[Any]) -> tuple[object, ...]:
+        readers = self.stub.symbol_readers if self.stub else ()
+        return tuple([read(args[position]) for position, read in readers]) if readers else ()
+
+    def remembered_code(self, args: Sequence[Any]) -> Code | None:
+        return self.codes.get(self.guarded_values(args))
+
+    def remember(self, args: Sequence[Any], code: Code) -> None:
+        """Spare later calls with these sizes the stub, if sizes are all that it checks."""
+        if len(self.codes) >= MAX_REMEMBERED_SIZES:
+            self.codes.clear()
+        if self.stub and self.stub.guards_only_symbols:
+            self.codes[self.guarded_values(args)] = code
+
+    def rehearse(self, args: Sequence[Any]) -> object:
+        """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
+        saved = [(weight.data, weight.data.clone()) for weight in self._weights]
+        try:
+            results = self.codes[()](*self.layout.pick(args))
+            return fx.node.map_aggregate(results, lambda r: r.clone() if torch.is_tensor(r) else r)
+        finally:
+            for weight, values in saved:
+                weight.copy_(values)
+
+    def let_go(self, for_good: bool) -> None:
+        """End the cache's strong references to this specialisation."""
+        self._store.kept.discard(self)
+        if self._store.fast_paths.get(self.first_weight_id) is self.fast_path:
+            self._store.fast_paths.pop(self.first_weight_id, None)
+        if for_good:
+            self._store.by_key.pop(self.key, None)
+
+    def anchor_to_replaced_weight(self, turn: int) -> bool:
+        """Let a weight that is no attribute of its module hold this alone. False if none is."""
+        places = zip(self._weights, self._places, strict=True)
+        replaced = [w for w, (module, name) in places if static.stored(module(), name) is not w]
+        if replaced:  # The user may still hold some of them, so each gets its turn.
+            vars(replaced[turn % len(replaced)]).setdefault(_ANCHOR, []).append(self)
+            self.let_go(for_good=False)
+        return bool(replaced)
+
+    def return_to_cache(self) -> None:
+        if self._store.by_key.get(self.key) is self:
+            self._store.kept.add(self)
+        for weight in self._weights:
+            vars(weight).pop(_ANCHOR, None)
+
+
+_alive = weakref.WeakSet[Specialisation]()
+_anchored = weakref.WeakSet[Specialisation]()
+
+
+def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
+    if specialisation := reference():
+        specialisation.let_go(for_good=True)
+
+
+def _around_collection(phase: str, info: dict[str, int]) -> None:
+    if phase == "stop":
+        while _anchored:
+            _anchored.pop().return_to_cache()
+    elif info["generation"] == _FULL_COLLECTION:
+        turn = gc.get_stats()[_FULL_COLLECTION]["collections"]
+        _anchored.update(entry for entry in list(_alive) if entry.anchor_to_replaced_weight(turn))

@@ -1,0 +1,94 @@
+"""Dynamo's list of the floats that it should trace as constants, which AOTAutograd also writes."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from torch import fx
+from torch._dynamo import config, exc, symbolic_convert
+from torch._guards import TracingContext
+
+from .examples import example_of, float_symbol
+from .frame import filters_guards
+from .inputs import placeholders
+from .release import RELEASE
+
+# Raised through a backend, to have the frame traced again: for any reason, or for floats.
+RESTART = exc.RestartAnalysis
+RESTARTS = tuple(filter(None, [getattr(exc, "TensorifyScalarRestartAnalysis", None)]))
+# The names of the symbols that compat has put on the list.
+_requested: set[str] = set()
+
+
+def _listed() -> set[Any]:
+    state = getattr(symbolic_convert, "TensorifyState", None)
+    return getattr(state, "force_specializations", set())
+
+
+def can_specialise(node: fx.Node) -> bool:
+    """Tell whether Dynamo could trace again with this float input as a constant."""
+    symbol = float_symbol(example_of(node))
+    # FX would write a negative constant there as `-2.0 ** x`.
+    is_base = any(
+        user.target is operator.pow and user.args[0] is item
+        for item in node.users
+        for user in item.users
+    )
+    is_only_read = all(user.target == "item" for user in node.users)
+    return symbol is not None and is_only_read and not is_base and str(symbol) not in _listed()
+
+
+def may_restart() -> bool:
+    """Tell whether tracing again with constants is safe and makes calls cheaper.
+
+    Without `dynamic=True`, a float is an input only once it has changed. A filter could drop the
+    guard on a constant.
+    """
+    is_useful = RELEASE.specialises_floats and not config.assume_static_by_default
+    return is_useful and not filters_guards()
+
+
+def restart_with_constants(nodes: Iterable[fx.Node]) -> NoReturn:
+    """Have Dynamo trace the frame again, with constants for these float inputs."""
+    _requested.update(str(float_symbol(example_of(node))) for node in nodes)
+    _listed().update(_requested)
+    raise RESTARTS[0](restart_reason="compat makes floats constants")
+
+
+def cancel_restart() -> None:
+    _listed().clear()
+
+
+@contextlib.contextmanager
+def withdrawing_requests() -> Iterator[None]:
+    """Empty compat's part of the list after a compilation, or it would apply to every later one."""
+    is_restarting = False
+    try:
+        yield
+    except RESTART:
+        is_restarting = True
+        raise
+    finally:
+        while _requested and not is_restarting:
+            _listed().discard(_requested.pop())
+
+
+@contextlib.contextmanager
+def hiding_constants(gm: fx.GraphModule) -> Iterator[None]:
+    """Keep AOTAutograd from asking for a new trace for each float that is no input of `gm`.
+
+    It asks for that unless the float is on the list already. Dynamo would then guard the value,
+    and give up at the ninth.
+    """
+    inputs = {float_symbol(example_of(node)) for node in placeholders(gm.graph)}
+    context: Any = TracingContext.try_get()
+    symbols = context.fake_mode.shape_env.var_to_range if context else ()
+    hidden = {str(s) for s in symbols if not s.is_integer and s not in inputs} - _listed()
+    _listed().update(hidden)
+    try:
+        yield
+    finally:
+        _listed().difference_update(hidden)

@@ -1,0 +1,212 @@
+"""Have Dynamo call a backend again for a graph that it has already traced.
+
+Dynamo compiles a stub: a function of one operation, with a cache and a recompile limit of its own.
+Where the stub's backend would run, the user's backend is called instead. So it finds the
+surroundings of any compilation, and the guards that it adds become the stub's.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+import types
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame
+from torch._dynamo.mutation_guard import GenerationTracker
+from torch._dynamo.source import GetItemSource, LocalSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import TrackedFake
+from torch._guards import TracingContext
+
+from . import floats
+from .backends import Code, forget_tensors
+from .examples import example_of
+from .frame import STUB_NAME, Frame
+from .inputs import placeholders
+from .saved_inputs import SavedInputs
+
+# Dynamo compiles in one thread at a time.
+COMPILE_LOCK = convert_frame.compile_lock
+_MARKER = torch.empty(0, device="cpu")
+# Has the `request` of the stub that runs in this thread.
+_running = threading.local()
+
+
+@torch.compiler.allow_in_graph
+def _operation(marker: torch.Tensor) -> torch.Tensor:
+    return marker
+
+
+# Fits a new graph, whose inputs are at these positions among Dynamo's, to the compilation under
+# way. It returns the example inputs.
+Renew = Callable[[fx.GraphModule, Sequence[int]], list[object]]
+
+
+class TraceSettings:
+    """What a stub takes over from the trace that it stands for. It holds nothing of the model."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.backend_name = getattr(frame.output.compiler_fn, "__name__", "<unknown compiler_fn>")
+        self.globals, self.variable_names = frame.globals, tuple(frame.locals)
+        self.is_fullgraph = frame.output.root_tx.one_graph
+        self.allows_in_graph = getattr(frame.output, "has_user_defined_allowed_in_graph", False)
+        self.traced_code = list(getattr(frame.output.tracing_context, "traced_code", ()))
+
+
+class Stub:
+    """Keeps a backend's code for one model, under the guards that the backend has added."""
+
+    def __init__(self, settings: TraceSettings, inputs: SavedInputs) -> None:
+        self._settings, self._inputs = settings, inputs
+        self._function = _new_function(settings.variable_names, settings.globals)
+        self._codes: list[Code | None] = []
+        self._guarded_symbols: set[object] = set()
+        # For each of those: the position of an argument that has its value, and how to read that.
+        self.symbol_readers: list[tuple[int, Callable[[Any], object]]] = []
+        self.guards_only_symbols = True
+        # What the backend has raised, as text.
+        self.error: str | None = None
+
+    def select(
+        self,
+        args: Sequence[Any],
+        variables: Mapping[str, object],
+        compile_: Callable[[Renew], Code] | None,
+    ) -> Code | None:
+        """Return the code whose guards hold for Dynamo's `args`. None if Dynamo has declined.
+
+        If no code fits, Dynamo calls `compile_`, unless that is None. `variables` are those of the
+        traced frame, to which a guard may refer.
+        """
+        settings, outer_request = self._settings, getattr(_running, "request", None)
+        if compile_ is None:
+            context = eval_frame.RunOnlyContext()
+        else:
+            backend = _named_backend(settings.backend_name)
+            context = torch._dynamo.optimize(backend, nopython=settings.is_fullgraph)
+        symbols = tuple(self._inputs.symbol_values(args).values())
+        state = _CallState()
+        _running.request = request = _Request(
+            functools.partial(self._compile, args, compile_, state)
+        )
+        try:
+            values = map(variables.get, settings.variable_names)
+            context(self._function)(_operation, _MARKER, symbols, *values)
+        finally:
+            _running.request = outer_request
+            state.restore()
+        if request.selected is not None:
+            return self._codes[request.selected]
+        if not self._codes and self.error is None:  # Let Dynamo try again at the next call.
+            eval_frame.reset_code(self._function.__code__)
+        return None
+
+    def _compile(self, args: Any, compile_: Any, state: _CallState, fake_mode: Any) -> int:
+        """Call the backend within Dynamo's compilation of the stub. Return the code's index."""
+        output, context = InstructionTranslator.current_tx().output, TracingContext.get()
+        output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
+        getattr(context, "traced_code", [])[:] = self._settings.traced_code
+        state.restore(output)
+        copier = self._inputs.copy_symbols(args, fake_mode)
+        for index, symbol in enumerate(self._inputs.symbols):
+            if symbol not in output.shape_env.replacements:
+                source = GetItemSource(LocalSource("<symbols>"), index)
+                fake = copier.number(symbol, int if symbol.is_integer else float)
+                output.tracked_fakes.append(TrackedFake(fake, source, None))
+        guard_count = _count_guards(context)
+        try:
+            self._codes.append(compile_(functools.partial(self._inputs.renew, args, copier)))
+        except Exception as error:
+            self.error = repr(error)
+            if not isinstance(error, floats.RESTARTS):
+                raise
+            floats.cancel_restart()  # The backend wants a constant for a float that is an input.
+            self._codes.append(None)
+        finally:
+            forget_tensors(context, fake_mode)
+        self._guarded_symbols |= copier.guarded_symbols()
+        readers = self._inputs.symbols
+        self.symbol_readers = [readers[s] for s in readers if s in self._guarded_symbols]
+        if _count_guards(context) > guard_count or not self._guarded_symbols <= readers.keys():
+            self.guards_only_symbols = False
+        return len(self._codes) - 1
+
+
+@dataclass
+class _Request:
+    """One call of a stub."""
+
+    # Takes the stub's fake mode, and returns the index of a new code.
+    compile: Callable[[Any], int]
+    # The index of the code whose guards have held.
+    selected: int | None = None
+
+
+class _CallState:
+    """What the compiled call under way still needs, and a nested compiled call resets.
+
+    That is Dynamo's count of calls, and from torch 2.10 its table of streams and events.
+    """
+
+    def __init__(self) -> None:
+        module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
+        self._table: Any = getattr(module, "index_to_external_object_weakref", [])
+        self._kept: list[object] = getattr(module, "keep_alive", [])
+        self._saved = copy.copy(self._table), list(self._kept), GenerationTracker.generation
+
+    def restore(self, output: Any = None) -> None:
+        """Put it back, and also into a compilation's `output`, for a backend that runs its graph."""
+        streams, self._kept[:], GenerationTracker.generation = self._saved
+        self._table.clear()
+        (self._table.update if isinstance(streams, dict) else self._table.extend)(streams)
+        if hasattr(output, "user_objects"):
+            output.user_objects.weakrefs[:] = streams
+
+
+def is_stub_graph(gm: fx.GraphModule) -> bool:
+    """Tell whether this is a stub's graph, which `set_stance(force_backend=...)` may redirect."""
+    return any(node.target is _operation for node in gm.graph.nodes)
+
+
+def compile_stub(gm: fx.GraphModule, example_inputs: object) -> Code:
+    """Compile a stub's graph to code that notes which of the backend's codes the guards chose."""
+    index = _running.request.compile(example_of(placeholders(gm.graph)[0]).fake_mode)
+
+    def note_selection(marker: torch.Tensor) -> tuple[torch.Tensor]:
+        _running.request.selected = index
+        return (marker,)
+
+    return note_selection
+
+
+@functools.cache
+def _named_backend(name: str) -> Code:
+    """Return `compile_stub` under the name that Dynamo's messages should show."""
+    backend = functools.partial(compile_stub)
+    backend.__name__ = name  # type: ignore[attr-defined]
+    return backend
+
+
+def _new_function(variable_names: Sequence[str], globals_: dict[str, Any]) -> Code:
+    """Return a new stub that has the traced frame's variables and globals, and uses none."""
+    parameters = ", ".join(f"p{index}" for index in range(3 + len(variable_names)))
+    scope: dict[str, Any] = {}
+    exec(compile(f"def {STUB_NAME}({parameters}): return p0(p1)", __file__, "exec"), scope)
+    names = ("<operation>", "<marker>", "<symbols>", *variable_names)
+    return types.FunctionType(scope[STUB_NAME].__code__.replace(co_varnames=names), globals_)
+
+
+def _count_guards(context: Any) -> int:
+    guards = context.guards_context
+    return len(guards.dynamo_guards) + len(guards.aotautograd_guards)
+
+
+def follows_a_stance() -> bool:
+    """Tell whether the user has restricted compiling with `torch.compiler.set_stance`."""
+    return getattr(getattr(eval_frame, "_stance", None), "stance", "default") != "default"
