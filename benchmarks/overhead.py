@@ -78,11 +78,22 @@ def call_cost(make, args, calls, decorate=wrap):
     # Both sides have the same layers, since their place in memory changes what guards cost.
     shared = make()
     compiled = [torch.compile(twin(shared), backend=backend) for backend in (idle, decorate(idle))]
-    for fn in compiled:
+    return ratio_of_calls(compiled, args, calls)
+
+
+def further_model_cost(layers, calls, **options):
+    """The first model's call, and a further model's over it. Both are wrapped."""
+    torch.compiler.reset()
+    compiled = [torch.compile(Stack(layers), backend=wrap(idle), **options) for _ in range(2)]
+    return ratio_of_calls(compiled, [torch.randn(4, 8)], calls)
+
+
+def ratio_of_calls(compiled, args, calls):
+    for fn in compiled * 3:
         fn(*args)
 
-    def measure(wrapped):
-        fn, start = compiled[wrapped], time.perf_counter()
+    def measure(second):
+        fn, start = compiled[second], time.perf_counter()
         for _ in range(calls):
             fn(*args)
         return (time.perf_counter() - start) / calls * 1e6
@@ -90,10 +101,10 @@ def call_cost(make, args, calls, decorate=wrap):
     return alternate(measure, rounds=400)
 
 
-def compile_cost(make, args, rounds):
+def compile_cost(make, args, rounds, **options):
     def measure(wrapped):
         torch.compiler.reset()
-        fn = torch.compile(make(), backend=wrap(idle, strict=True) if wrapped else idle)
+        fn = torch.compile(make(), backend=wrap(idle, strict=True) if wrapped else idle, **options)
         gc.collect()
         start = time.perf_counter()
         fn(*args)
@@ -112,6 +123,16 @@ def vit():
     from published import timm
 
     return timm.create_model("vit_tiny_patch16_224", img_size=32).eval()
+
+
+def llama_cost(dynamic):
+    """Needs transformers."""
+    from transformers import LlamaConfig, LlamaModel
+
+    sizes = dict(vocab_size=64, hidden_size=32, intermediate_size=64, num_attention_heads=4)
+    config = LlamaConfig(**sizes, num_hidden_layers=4, use_cache=False)
+    tokens = torch.randint(64, (2, 7))
+    return compile_cost(lambda: LlamaModel(config).eval(), [tokens], 7, dynamic=dynamic)
 
 
 def peak_memory(layers, wrapped):
@@ -134,11 +155,15 @@ CASES = {
     "peak memory, 1,000 layers (MiB)": lambda: memory_cost(1000),
     "call, nothing to change (µs)": lambda: call_cost(lambda: in_order, tensors(1), 200),
     "call, three inputs permuted (µs)": lambda: call_cost(lambda: permuted, tensors(3), 200),
+    "call, 2 weights (µs)": lambda: call_cost(lambda: Stack(1), tensors(1), 200),
     "call, 200 weights (µs)": lambda: call_cost(lambda: Stack(100), tensors(1), 20),
     # Bare on both sides: how far two compilations of one model differ by themselves.
     "call, 200 weights, control (µs)": lambda: call_cost(
         lambda: Stack(100), tensors(1), 20, decorate=lambda backend: backend
     ),
+    "further model, 2 weights (µs)": lambda: further_model_cost(1, 200),
+    "further model, dynamic (µs)": lambda: further_model_cost(1, 200, dynamic=True),
+    "further model, 200 weights (µs)": lambda: further_model_cost(100, 20),
     "call, 2,000 inputs (µs)": lambda: call_cost(lambda: stacked, [tensors(1999), *tensors(1)], 4),
     "compile, 100 layers (s)": lambda: compile_cost(lambda: Stack(100), tensors(1), 11),
     "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 5),
@@ -147,6 +172,8 @@ CASES = {
     ),
     "compile, 24-layer encoder (s)": lambda: compile_cost(encoder, [torch.randn(2, 5, 32)], 7),
     "compile, timm's ViT (s)": lambda: compile_cost(vit, [torch.randn(2, 3, 32, 32)], 7),
+    "compile, Llama (s)": lambda: llama_cost(dynamic=False),
+    "compile, Llama, dynamic (s)": lambda: llama_cost(dynamic=True),
 }
 
 

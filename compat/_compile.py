@@ -137,10 +137,11 @@ class Compiler:
     def _rewrite(self, analysis: Analysis) -> tuple[Plan, Rebuilt]:
         """Plan and build the graph. If a rewrite fails, plan again without it."""
         # Another backend in between might catch the exception that asks for the restart.
-        if analysis.frame and self._is_called_by_dynamo(analysis.gm):
-            if steady := floats_worth_a_restart(analysis, self._options):
-                guards.history_of(analysis.frame).add({f.record.path: f.value for f in steady})
-                floats.restart_with_constants(steady_float.node for steady_float in steady)
+        may_restart = self._is_called_by_dynamo(analysis.gm)
+        steady = floats_worth_a_restart(analysis, self._options) if may_restart else []
+        if analysis.frame and steady:
+            guards.history_of(analysis.frame).add({f.record.path: f.value for f in steady})
+            floats.restart_with_constants(steady_float.node for steady_float in steady)
         faults: dict[Topic, Problem] = {}
         while True:
             try:

@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -66,6 +67,17 @@ def check(fn, backend, *args, **options):
     return compiled
 
 
+def traces(function):
+    """Return Dynamo's cache entries for a function."""
+    return torch._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__)
+
+
+def count_alive(references):
+    for _ in range(3):
+        gc.collect()
+    return sum(reference() is not None for reference in references)
+
+
 def python(*args, cwd=None, path=(), fails=False, **env):
     """Run another interpreter on the same compat, and return what it printed."""
     import compat
@@ -84,8 +96,12 @@ def python(*args, cwd=None, path=(), fails=False, **env):
     return done.stdout + done.stderr * fails
 
 
+def needs(holder, name):
+    return pytest.mark.skipif(not hasattr(holder, name), reason=f"no {name}")
+
+
 def needs_setting(name):
-    return pytest.mark.skipif(not hasattr(torch._dynamo.config, name), reason=f"no {name}")
+    return needs(torch._dynamo.config, name)
 
 
 class Chain(torch.nn.Module):

@@ -8,11 +8,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Chain, Counter, check, either_backend, needs_setting, since, tensors
+from support import Chain, Counter, check, either_backend, needs_setting, since, tensors, traces
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from compat.backend import wrap
@@ -43,13 +42,12 @@ class Trainer:
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_instances_share_a_trace_and_keep_their_gradients(name, dynamic):
     counter, models = Counter(name), [net() for _ in range(10)]
-    counters.clear()
     for index, model in enumerate(models * 2):
         x = torch.randn(2 + dynamic * (index % 2 * 3 + index // 10), 4)
         results = torch.compile(model, backend=wrap(counter), dynamic=dynamic)(x), model(x)
         close(*results)
         close(*(torch.autograd.grad(one.sum(), list(model.parameters())) for one in results))
-    assert (counter.compiles, counter.calls, counters["stats"]["unique_graphs"]) == (10, 20, 1)
+    assert (counter.compiles, counter.calls, len(traces(Chain.forward))) == (10, 20, 1)
 
 
 @pytest.mark.slow
@@ -72,7 +70,7 @@ def test_a_further_model_has_real_examples_that_fit_the_graph():
     shapes = []
     for batch in (3, 7):
         check(net(), wrap(backend), torch.randn(batch, 4), dynamic=True)
-    assert shapes == [(3, 3)] * 2
+    assert shapes == [(3, 3), (7, 7)]
 
 
 @either_backend
@@ -172,10 +170,11 @@ def test_a_hook_on_only_one_instance_runs(name, on_a_layer):
     first, second, counter = Chain(net()), Chain(net()), Counter(name)
     hooked = second.layers[0].layers[0] if on_a_layer else second.layers[0]
     hooked.register_forward_hook(lambda module, args, result: result * (3 + (module is hooked)))
-    with pytest.warns(CompatWarning, match="has a hook") if on_a_layer else nullcontext():
+    is_traced_over = on_a_layer and name == "aot_eager"
+    with pytest.warns(CompatWarning, match="has a hook") if is_traced_over else nullcontext():
         for model in (first, second, first):
             check(model, wrap(counter, strict=True), torch.ones(4))
-    assert counter.calls == 3 - on_a_layer
+    assert counter.calls == 3 - is_traced_over
 
 
 def test_hooks_that_come_and_go_after_compiling():

@@ -7,6 +7,7 @@ them serves one model, so each other model gets its own specialisation of the tr
 from __future__ import annotations
 
 import functools
+import logging
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .._dynamo.backends import Code
 from .._dynamo.fakes import any_fake, is_being_traced
 from .._dynamo.modules import has_global_hooks
 from .._dynamo.saved_inputs import SavedInputs
-from .._plan.problems import Problem
+from .._plan.problems import Problem, our_fault
 from .._rewrite import adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import Rebuilt, rebuild
@@ -35,9 +36,7 @@ _HOOKED = (
 _GLOBAL_HOOK = "the backend would trace a global hook. Make one call without the hook"
 _CAPTURING = "a CUDA graph is being captured. Make one call before capturing"
 _BEING_TRACED = "the compiled code is itself being traced. Make one ordinary call first"
-_DECLINED = (
-    "Dynamo does not compile here, or has met its recompile limit. See TORCH_LOGS=recompiles"
-)
+_DECLINED = "Dynamo has not compiled it, as at its recompile limit. See TORCH_LOGS=recompiles"
 
 
 class SharedTrace(NamedTuple):
@@ -108,9 +107,10 @@ class SpecialisationCache:
             obstacle = _CAPTURING
         elif entry.layout.layers and has_global_hooks():
             obstacle = _GLOBAL_HOOK
-        entry.stub = entry.stub or stub.Stub(self._trace.settings, self._trace.inputs)
         compile_ = None if obstacle else functools.partial(self._compile, entry, model)
-        code = entry.stub.select(args, model.locate.variables, compile_)
+        with stub.COMPILE_LOCK:
+            entry.stub = entry.stub or stub.Stub(self._trace.settings, self._trace.inputs)
+            code = entry.stub.select(args, model.locate.variables, compile_)
         if code is not None:
             entry.remember(args, graphs.ready(code))
         elif entry.stub.error:
@@ -119,13 +119,19 @@ class SpecialisationCache:
             self._report_no_backend(obstacle or _DECLINED)
         return code
 
-    def _compile(self, entry: Specialisation, model: Model, renew: stub.Renew) -> Code:
+    def _compile(self, entry: Specialisation, model: Model, renew: stub.Renew) -> Code | None:
         """Call the backend on a new graph. Dynamo calls this, while it compiles the stub."""
         self._report(entry.problems)
         state = entry.layout.held_part_of(model.state)
-        graph, layer_copies = rebuild(self._trace.gm, entry.layout, state)
+        try:
+            graph, layer_copies = rebuild(self._trace.gm, entry.layout, state)
+            examples = renew(graph, entry.layout.positions)
+        except Exception as error:
+            logging.getLogger("compat").debug("a further graph cannot be built", exc_info=True)
+            self._report([our_fault("the graph for this model", error, is_strict=False)])
+            return None
         entry.layer_copies += layer_copies
-        return self._backend(graph, renew(graph, entry.layout.positions), entry.layout, state)
+        return self._backend(graph, examples, entry.layout, state)
 
     def _report(self, problems: Sequence[Problem]) -> None:
         for problem in problems:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -38,10 +37,10 @@ def any_fake(values: Sequence[object]) -> bool:
 
 
 def is_being_traced() -> bool:
-    """Tell whether the running code is being recorded, by TorchScript, FX or a fake mode."""
+    """Tell whether the running code is being recorded, by TorchScript, make_fx or a fake mode."""
     keys = torch._C._TorchDispatchModeKey
     has_mode = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
-    return has_mode or torch._C._is_tracing() or fx._symbolic_trace._is_fx_tracing_flag
+    return has_mode or torch._C._is_tracing()
 
 
 def without_subclass_code() -> contextlib.AbstractContextManager[object]:

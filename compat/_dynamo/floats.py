@@ -14,6 +14,7 @@ from torch._guards import TracingContext
 from .examples import example_of, float_symbol
 from .frame import filters_guards
 from .inputs import placeholders
+from .operators import OUT_OF_PLACE
 from .release import RELEASE
 
 # Raised through a backend, to have the frame traced again: for any reason, or for floats.
@@ -31,14 +32,16 @@ def _listed() -> set[Any]:
 def can_specialise(node: fx.Node) -> bool:
     """Tell whether Dynamo could trace again with this float input as a constant."""
     symbol = float_symbol(example_of(node))
-    # FX would write a negative constant there as `-2.0 ** x`.
-    is_base = any(
-        user.target is operator.pow and user.args[0] is item
+    # FX would write a constant there as `-2.0 ** x`, or as `2.0 += x`.
+    is_unwritable = any(
+        (user.target is operator.pow or user.target in OUT_OF_PLACE) and user.args[0] is item
         for item in node.users
         for user in item.users
     )
     is_only_read = all(user.target == "item" for user in node.users)
-    return symbol is not None and is_only_read and not is_base and str(symbol) not in _listed()
+    return (
+        symbol is not None and is_only_read and not is_unwritable and str(symbol) not in _listed()
+    )
 
 
 def may_restart() -> bool:

@@ -128,7 +128,7 @@ class FrameFinder:
         self._replacement_id = 0
 
     def call_with_variables(self, function: Callable[[Any, Any], Result]) -> Result:
-        """Call `function` with the frame's locals and globals. Raise LookupError if there is none."""
+        """Call `function` with the frame's locals and globals. Raise LookupError without one."""
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and id(frame.f_code) != self._replacement_id:
             frame = frame.f_back

@@ -21,6 +21,12 @@ FUSED_ENCODER = "torch._transformer_encoder_layer_fwd"
 FMA = "torch.ops.prims.fma.default"
 # Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.
 USAGE_LOG = "torch._C._log_api_usage_once"
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+# For `+=` and its like, the operator that makes a new value.
+OUT_OF_PLACE: dict[object, Target] = {
+    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
+    for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")
+}
 
 
 class Call(NamedTuple):

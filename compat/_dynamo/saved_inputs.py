@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import fx
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 
 from .examples import SYMBOLIC, dimensions, example_of, float_symbol, is_symbol
 from .fakes import any_fake
 from .inputs import placeholders
-from .symbols import SymbolCopier
+from .symbols import SymbolCopier, detached_like
 
 _READERS: dict[str, Callable[[Any], Callable[[Any], Any]]] = {
     "VALUE": lambda axis: lambda number: number,
@@ -29,7 +30,7 @@ class SavedInputs:
 
     def __init__(self, gm: fx.GraphModule, examples: Sequence[Any]) -> None:
         context: Any = TracingContext.get()
-        self._shape_env = context.fake_mode.shape_env
+        self.shape_env = context.fake_mode.shape_env
         nodes = placeholders(gm.graph)
         self._fakes = list(map(example_of, nodes))
         self._arguments = [_without_example(node.meta.get("grapharg")) for node in nodes]
@@ -39,8 +40,10 @@ class SavedInputs:
         # By symbol: the position of an argument that has its value, and how to read that.
         self.symbols: dict[Any, tuple[int, Callable[[Any], Any]]] = {}
         for position, (fake, example) in enumerate(zip(self._fakes, examples, strict=True)):
-            if isinstance(example, SYMBOLIC) or any_fake([example]):
+            if isinstance(example, SYMBOLIC):
                 self._symbolic_examples[position] = example
+            elif type(example) is FakeTensor:  # Its `grad_fn` would lead to the traced weights.
+                self._symbolic_examples[position] = detached_like(example, example)
             elif isinstance(example, torch.Tensor) and example in context.tensor_to_context:
                 self._contexts[position] = context.tensor_to_context[example]
             for what, axis, *symbols in dimensions(fake):
@@ -56,7 +59,7 @@ class SavedInputs:
         """Give the compilation under way the trace's symbols, with their values in `args`."""
         if any_fake(list(self._symbolic_examples.values())):
             fake_mode = TracingContext.get().fake_mode
-        return SymbolCopier(self._shape_env, fake_mode, self.symbol_values(args))
+        return SymbolCopier(self.shape_env, fake_mode, self.symbol_values(args))
 
     def renew(
         self,
@@ -71,9 +74,9 @@ class SavedInputs:
         """
         context: Any = TracingContext.get()
         fake_mode = copier.fake_mode
-        if self._shape_env.var_to_range:
+        if self.shape_env.var_to_range:
             copier.renew_examples(gm)
-        if hasattr(gm, "shape_env"):
+        if getattr(gm, "shape_env", None) is not None:
             gm.shape_env = fake_mode.shape_env
         examples = []
         for node, position in zip(placeholders(gm.graph), positions, strict=True):
@@ -83,7 +86,7 @@ class SavedInputs:
             elif position in self._contexts:
                 old = self._contexts[position], self._fakes[position]
                 context.tensor_to_context[example] = copier.symbolic_context(*old, example)
-                if self._shape_env.var_to_range:
+                if self.shape_env.var_to_range:
                     _make_fake(node, example, fake_mode, context.tensor_to_context[example])
             if argument := copy.copy(self._arguments[position]):
                 argument._example, node.meta["grapharg"] = example, argument

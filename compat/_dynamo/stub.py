@@ -30,6 +30,7 @@ from .examples import example_of
 from .frame import STUB_NAME, Frame
 from .inputs import placeholders
 from .saved_inputs import SavedInputs
+from .symbols import guarded_symbols
 
 # Dynamo compiles in one thread at a time.
 COMPILE_LOCK = convert_frame.compile_lock
@@ -77,7 +78,7 @@ class Stub:
         self,
         args: Sequence[Any],
         variables: Mapping[str, object],
-        compile_: Callable[[Renew], Code] | None,
+        compile_: Callable[[Renew], Code | None] | None,
     ) -> Code | None:
         """Return the code whose guards hold for Dynamo's `args`. None if Dynamo has declined.
 
@@ -113,15 +114,9 @@ class Stub:
         output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
         getattr(context, "traced_code", [])[:] = self._settings.traced_code
         state.restore(output)
-        copier = self._inputs.copy_symbols(args, fake_mode)
-        for index, symbol in enumerate(self._inputs.symbols):
-            if symbol not in output.shape_env.replacements:
-                source = GetItemSource(LocalSource("<symbols>"), index)
-                fake = copier.number(symbol, int if symbol.is_integer else float)
-                output.tracked_fakes.append(TrackedFake(fake, source, None))
         guard_count = _count_guards(context)
         try:
-            self._codes.append(compile_(functools.partial(self._inputs.renew, args, copier)))
+            self._codes.append(compile_(functools.partial(self._renew, args, fake_mode)))
         except Exception as error:
             self.error = repr(error)
             if not isinstance(error, floats.RESTARTS):
@@ -130,12 +125,25 @@ class Stub:
             self._codes.append(None)
         finally:
             forget_tensors(context, fake_mode)
-        self._guarded_symbols |= copier.guarded_symbols()
+        self._guarded_symbols |= guarded_symbols(self._inputs.shape_env, output.shape_env)
         readers = self._inputs.symbols
         self.symbol_readers = [readers[s] for s in readers if s in self._guarded_symbols]
         if _count_guards(context) > guard_count or not self._guarded_symbols <= readers.keys():
             self.guards_only_symbols = False
         return len(self._codes) - 1
+
+    def _renew(
+        self, args: Any, fake_mode: Any, gm: fx.GraphModule, positions: Sequence[int]
+    ) -> list[object]:
+        """Give the compilation the trace's symbols, and say where its guards find their values."""
+        output = InstructionTranslator.current_tx().output
+        copier = self._inputs.copy_symbols(args, fake_mode)
+        for index, (symbol, value) in enumerate(self._inputs.symbol_values(args).items()):
+            if type(value) in (int, float) and symbol not in output.shape_env.replacements:
+                source = GetItemSource(LocalSource("<symbols>"), index)
+                number = copier.number(symbol, type(value))
+                output.tracked_fakes.append(TrackedFake(number, source, None))
+        return self._inputs.renew(args, copier, gm, positions)
 
 
 @dataclass
@@ -161,7 +169,7 @@ class _CallState:
         self._saved = copy.copy(self._table), list(self._kept), GenerationTracker.generation
 
     def restore(self, output: Any = None) -> None:
-        """Put it back, and also into a compilation's `output`, for a backend that runs its graph."""
+        """Put it back, also into a compilation's `output`, whose backend may run its graph."""
         streams, self._kept[:], GenerationTracker.generation = self._saved
         self._table.clear()
         (self._table.update if isinstance(streams, dict) else self._table.extend)(streams)

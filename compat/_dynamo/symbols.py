@@ -13,6 +13,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._pytree import tree_map
+from torch.utils._sympy.singleton_int import SingletonInt
 
 from .examples import SYMBOLIC, storages
 
@@ -24,7 +25,25 @@ _TABLES = (
     *("replacements", "replacements_slocs", "divisible", "size_like", "var_to_hint_override"),
     *("unique_ids", "name_to_symbol", "unbacked_inputs", "unbacked_alloc_order"),
     *("unbacked_renamings", "unbacked_symint_counter", "unbacked_symfloat_counter"),
+    *("_replacements_version_counter", "_var_to_range_version_counter"),
 )
+
+
+def detached_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
+    """Return an alias without history. It requires a gradient, and is a leaf, if `model` does."""
+    alias = tensor.detach().requires_grad_(model.requires_grad)
+    with torch.enable_grad():  # Any `grad_fn` will do, and this one keeps the storage.
+        return alias if model.is_leaf else torch._C._functions.DelayedError("fake", 1)(alias)  # type: ignore[no-any-return]
+
+
+def guarded_symbols(old_env: Any, new_env: Any) -> set[Any]:
+    """Return the symbols on whose values the new ShapeEnv relies, and the old one did not."""
+    symbols = {symbol for guard in new_env.guards for symbol in guard.expr.free_symbols}
+    symbols |= {
+        s for s, span in old_env.var_to_range.items() if new_env.var_to_range.get(s) != span
+    }
+    symbols |= new_env.replacements.keys() - old_env.replacements.keys()
+    return {symbol for symbol in symbols if not new_env.is_unbacked_symint(symbol)}
 
 
 class SymbolCopier:
@@ -39,23 +58,18 @@ class SymbolCopier:
         for name in vars(old_env).keys() & _TABLES:
             setattr(self._env, name, copy.copy(getattr(old_env, name)))
         (self._values,) = (vars(self._env)[name] for name in vars(self._env).keys() & _VALUE_TABLES)
-        self._values.update({s: sympy.sympify(v) for s, v in values.items() if s in self._values})
+        self._values.update({s: _to_sympy(v) for s, v in values.items() if s in self._values})
+        # A jagged tensor's ragged size is no number, but a SymInt that only equals itself.
+        self._ragged_sizes = {s: v for s, v in values.items() if isinstance(v, torch.SymInt)}
         self._env._update_version_counter()
         self._tensors: dict[int, torch.Tensor] = {}
         self._storages: dict[object, torch.Tensor] = {}
 
-    def guarded_symbols(self) -> set[Any]:
-        """Return the symbols with values on which the new ShapeEnv has learnt something."""
-        old, new = self._old_env, self._env
-        symbols = {symbol for guard in new.guards for symbol in guard.expr.free_symbols}
-        symbols |= {s for s, span in old.var_to_range.items() if new.var_to_range[s] != span}
-        symbols |= new.replacements.keys() - old.replacements.keys()
-        return symbols & self._values.keys()
-
     def number(self, expression: Any, kind: type) -> Any:
         """Return a symbolic int, float or bool for a sympy expression."""
         value = sympy.sympify(expression.xreplace(self._values))
-        hint = None if value.free_symbols else kind(value)
+        hint = None if value.free_symbols or value.has(SingletonInt) else kind(value)
+        hint = self._ragged_sizes.get(expression, hint)
         symbolic_class = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
         return symbolic_class(SymNode(expression, self._env, kind, hint))
 
@@ -76,15 +90,13 @@ class SymbolCopier:
     def _tensor(self, old: torch.Tensor) -> torch.Tensor:
         shape, strides, offset = self.example((list(old.shape), old.stride(), old.storage_offset()))
         storage = *storages(old), old.dtype
-        with self.fake_mode, self._env.suppress_guards(), torch.enable_grad():
+        with self.fake_mode, self._env.suppress_guards():
             if storage in self._storages:
                 new = self._storages[storage].as_strided(shape, strides, offset)
             else:
                 new = torch.empty_strided(shape, strides, dtype=old.dtype, device=old.device)
                 self._storages[storage] = new
-            new = new.detach().requires_grad_(old.requires_grad)
-            # Any `grad_fn` will do, and this one keeps the storage.
-            return new if old.is_leaf else torch._C._functions.DelayedError("fake", 1)(new)  # type: ignore[no-any-return]
+            return detached_like(new, old)
 
     def renew_examples(self, gm: fx.GraphModule) -> None:
         """Replace the example value of each node, in subgraphs too."""
@@ -117,3 +129,9 @@ class SymbolCopier:
                     return self.symbolic_context(old.view_base_context, old_base, base)
         shapes = fx.experimental.symbolic_shapes
         return shapes.StatelessSymbolicContext([shapes.DimDynamic.STATIC] * base.dim())
+
+
+def _to_sympy(value: Any) -> Any:
+    if isinstance(value, torch.SymInt):
+        return SingletonInt(value.node.nested_int(), coeff=value.node.nested_int_coeff())
+    return sympy.sympify(value)

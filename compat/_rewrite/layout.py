@@ -17,7 +17,7 @@ from .._records import Basis, Input
 from .draft import ModelState, Rewrite
 
 Item = TypeVar("Item")
-# Something of a model that a graph holds: a weight or a float by its placeholder's name, or a layer.
+# What a graph holds of a model: a weight or a float by its placeholder's name, or a layer's key.
 Part = str | int
 
 

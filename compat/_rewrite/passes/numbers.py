@@ -12,14 +12,8 @@ from torch import fx
 
 from ..._dynamo.examples import example_of, is_scalar
 from ..._dynamo.inputs import placeholders
-from ..._dynamo.operators import name_of
+from ..._dynamo.operators import OUT_OF_PLACE, name_of
 from ..draft import Draft, ModelState, Topic, replace_uses
-
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
-_OUT_OF_PLACE: dict[object, fx.node.Target] = {
-    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
-    for name in (*_ARITHMETIC, "and", "or", "xor", "lshift", "rshift")
-}
 
 
 @dataclass(frozen=True)
@@ -64,8 +58,8 @@ def evaluate(
 
 def _substitute(node: fx.Node, value: float) -> None:
     for user in node.users:
-        if user.target in _OUT_OF_PLACE and user.args[0] is node:  # FX would write `0 += x`.
-            user.target = _OUT_OF_PLACE[user.target]
+        if user.target in OUT_OF_PLACE and user.args[0] is node:  # FX would write `0 += x`.
+            user.target = OUT_OF_PLACE[user.target]
     if str(value).startswith("-"):
         for user in [u for u in node.users if u.target is operator.pow and u.args[0] is node]:
             # FX would write `-2.0 ** x`, which Python reads as `-(2.0 ** x)`.

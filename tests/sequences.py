@@ -1,0 +1,233 @@
+"""Do random things to several compiled models, and compare each with an eager copy after each step.
+
+python tests/sequences.py FIRST COUNT
+"""
+
+import collections
+import copy
+import gc
+import random
+import sys
+import traceback
+import warnings
+import weakref
+
+import torch
+import torch._dynamo
+from torch import nn
+
+from compat.backend import wrap
+from compat.errors import CompatWarning
+
+STEPS = 8
+BACKENDS = {
+    "plain": lambda gm, example_inputs: gm.forward,
+    "aot_eager": torch._dynamo.lookup_backend("aot_eager"),
+}
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.activation, self.last = nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)
+        self.register_buffer("total", torch.zeros(()))
+        self.scale = 0.5
+
+    def forward(self, x):
+        self.total.add_(1)
+        return self.last(self.activation(self.first(x))) * self.scale / x.size(0)
+
+
+HOOKS = {
+    "forward": lambda layer: layer.register_forward_hook(lambda m, args, y: y + 1),
+    "prepended": lambda layer: layer.register_forward_hook(lambda m, args, y: y * 2, prepend=True),
+    "pre": lambda layer: layer.register_forward_pre_hook(lambda m, args: (args[0] - 1,)),
+    "backward": lambda layer: layer.register_full_backward_hook(lambda m, g, _: (g[0] * 3,)),
+}
+
+
+class Subject:
+    """A model that runs compiled, and its eager reference. Each change is made to both."""
+
+    def __init__(self, model):
+        self.model, self.reference = model, copy.deepcopy(model)
+        self.handles = []
+
+    @property
+    def both(self):
+        return self.model, self.reference
+
+    def weak_references(self):
+        return [weakref.ref(value) for value in (self.model, *self.model.parameters())]
+
+
+class Sequence:
+    """`do_x` is one thing that users do. It changes `self.subject`, or chooses another."""
+
+    def __init__(self, seed, decorate):
+        self.random, self.log = random.Random(seed), []
+        torch.manual_seed(seed)
+        self.compile_graph = list(BACKENDS.values())[seed % 2]
+        self.dynamic = [None, True, False][seed // 2 % 3]
+        self.backend, self.runs = decorate(self.counting_backend), 0
+        self.subjects = [Subject(Net())]
+        self.subject, self.batch, self.trains = self.subjects[0], 2, False
+        # Everything that has ever been a model or a weight.
+        self.seen = []
+
+    def counting_backend(self, gm, example_inputs):
+        code = self.compile_graph(gm, example_inputs)
+
+        def run(*args):
+            self.runs += 1
+            return code(*args)
+
+        return run
+
+    def do_create(self):
+        self.subjects.append(Subject(Net()))
+        self.subject = self.subjects[-1]
+
+    def do_copy(self):
+        self.subjects.append(Subject(copy.deepcopy(self.subject.model)))
+        self.subject = self.subjects[-1]
+
+    def do_switch(self):
+        self.subject = self.random.choice(self.subjects)
+
+    def do_delete(self):
+        self.subjects.remove(self.subject)
+        self.do_switch() if self.subjects else self.do_create()
+
+    def do_load(self):
+        state, assign = Net().to(self.subject.model.total.dtype).state_dict(), self.coin()
+        for model in self.subject.both:
+            model.load_state_dict(copy.deepcopy(state), assign=assign)
+
+    def do_convert(self):
+        dtype = self.random.choice([torch.float32, torch.float64])
+        for model in self.subject.both:
+            model.to(dtype)
+
+    def do_tie(self):
+        for model in self.subject.both:
+            model.last.weight = model.first.weight
+
+    def do_freeze(self):
+        for model in self.subject.both:
+            model.first.requires_grad_(not model.first.bias.requires_grad)
+
+    def do_replace_a_layer(self):
+        name = self.random.choice(["first", "activation", "last"])
+        layer = nn.Tanh() if name == "activation" else nn.Linear(3, 3)
+        for model in self.subject.both:
+            setattr(model, name, copy.deepcopy(layer).to(model.total.dtype))
+
+    def do_hook(self):
+        name, kind = self.random.choice(["activation", "last"]), self.random.choice(list(HOOKS))
+        self.log.append(f"({kind} on {name})")
+        self.subject.handles.append([HOOKS[kind](getattr(m, name)) for m in self.subject.both])
+
+    def do_unhook(self):
+        for handle in self.subject.handles.pop() if self.subject.handles else ():
+            handle.remove()
+
+    def do_change_the_float(self):
+        self.subject.model.scale = self.subject.reference.scale = self.random.choice(
+            [0.5, 1.5, -2.5]
+        )
+
+    def do_change_the_batch_size(self):
+        self.batch = self.random.choice([2, 3, 5])
+
+    def do_train(self):
+        self.trains = not self.trains
+
+    def coin(self):
+        return self.random.random() < 0.5
+
+    def step(self):
+        actions = sorted(name for name in dir(self) if name.startswith("do_"))
+        self.log.append(self.random.choice([*actions, "do_create", "do_switch", "do_unhook"]))
+        getattr(self, self.log[-1])()
+        self.check_a_call()
+
+    def check_a_call(self):
+        model, reference = self.subject.both
+        self.seen += self.subject.weak_references()
+        x, runs = torch.randn(self.batch, 3, dtype=model.total.dtype), self.runs
+        compiled = torch.compile(model, backend=self.backend, dynamic=self.dynamic)
+        if hasattr(self.backend, "_compiler"):
+            self.backend._compiler._warned.clear()  # Or it would warn only once.
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            outcome = self.call(compiled, model, x)
+        messages = [str(w.message) for w in caught if w.category is CompatWarning]
+        assert not any("fault in dynamo-compat" in message for message in messages), messages
+        torch.testing.assert_close(outcome, self.call(reference, reference, x))
+        has_warned = any("without the backend" in message for message in messages)
+        assert self.runs > runs or has_warned, "the backend did not run, and nothing said so"
+
+    def call(self, function, model, x):
+        """Return the result, the gradients and the state, after a step of training if it trains."""
+        x = x.clone().requires_grad_(self.trains)
+        with torch.set_grad_enabled(self.trains):
+            result = function(x)
+        if self.trains:
+            result.square().sum().backward()
+        gradients = [x.grad, *(weight.grad for weight in model.parameters())]
+        for weight in model.parameters():
+            if weight.grad is not None:
+                weight.data -= 0.01 * weight.grad
+        model.zero_grad()
+        return result.detach(), gradients, model.state_dict()
+
+    def check_memory(self):
+        """Assert that each model and weight which is no longer in use has been freed."""
+        in_use = {id(ref()) for subject in self.subjects for ref in subject.weak_references()}
+        for _ in range(4):
+            self.seen = [ref for ref in self.seen if ref() is not None and id(ref()) not in in_use]
+            if self.seen:
+                gc.collect()
+        assert not any(ref() is not None for ref in self.seen), "something was not freed"
+
+
+def first_fault(seed, decorate):
+    """Return the steps up to the first fault of this sequence and its traceback, or None."""
+    torch._dynamo.reset()
+    sequence = Sequence(seed, decorate)
+    try:
+        sequence.check_a_call()
+        for _ in range(STEPS):
+            sequence.step()
+            sequence.check_memory()
+    except Exception:
+        return sequence.log, traceback.format_exc()
+    return None
+
+
+def judge(seed):
+    """Return "right", "fails bare" if torch alone has failed by then, or "harm" and a traceback."""
+    fault = first_fault(seed, wrap)
+    if fault is None:
+        return "right", ""
+    bare_fault = first_fault(seed, lambda backend: backend)
+    verdict = "fails bare" if bare_fault and len(bare_fault[0]) <= len(fault[0]) else "harm"
+    return verdict, f"{' '.join(fault[0])}\n{fault[1]}"
+
+
+def main(first, count):
+    verdicts = collections.Counter()
+    for seed in range(first, first + count):
+        verdict, details = judge(seed)
+        gc.collect()
+        gc.freeze()  # So that each collection need not go through all of torch again.
+        verdicts[verdict] += 1
+        if details:
+            print(f"seed {seed}, {verdict}: {details}", flush=True)
+    print(f"torch {torch.__version__}: {dict(verdicts)}")
+    return verdicts["harm"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
