@@ -5,6 +5,7 @@ Bare and wrapped runs alternate within one run of this script. docs/cost.md has 
 
 import argparse
 import copy
+import functools
 import gc
 import resource
 import statistics
@@ -84,7 +85,8 @@ def call_cost(make, args, calls, decorate=wrap):
 def further_model_cost(layers, calls, **options):
     """The first model's call, and a further model's over it. Both are wrapped."""
     torch.compiler.reset()
-    compiled = [torch.compile(Stack(layers), backend=wrap(idle), **options) for _ in range(2)]
+    call = torch.compile(lambda model, x: model(x), backend=wrap(idle), **options)
+    compiled = [functools.partial(call, Stack(layers)) for _ in range(2)]
     return ratio_of_calls(compiled, [torch.randn(4, 8)], calls)
 
 

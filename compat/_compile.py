@@ -114,9 +114,7 @@ class Compiler:
                 chosen, rebuilt = self._rewrite(analysis)
             prepared, model = _Prepared(call.function, chosen.layout), Model(chosen.held)
             if analysis.frame and chosen.layout.holds_model:
-                finder = ModelFinder(
-                    chosen.layout, chosen.held, analysis.locate, analysis.frame.code
-                )
+                finder = ModelFinder(chosen.layout, analysis.locate, analysis.frame.code)
                 settings = stub.TraceSettings(analysis.frame)
                 prepared = prepared._replace(finder=finder, settings=settings)
                 model = finder.traced_model(chosen.held, analysis.locate)

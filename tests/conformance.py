@@ -14,6 +14,7 @@ import functools
 import importlib.util
 import json
 import math
+import re
 import sys
 import tempfile
 import warnings
@@ -110,6 +111,12 @@ def observe(make, decorate, show=False):
     return [fingerprint(leaf) for leaf in tree_leaves(results) if torch.is_tensor(leaf)], runs
 
 
+def names(run):
+    """A size goes by its symbol where 2.3's name for it is another size's symbol."""
+    targets = ["size" if re.fullmatch(r"s\d+", name) else name for name in run["names"]]
+    return targets, run["layers"], run["attributes"]
+
+
 def _differences(old, new):
     tensors = [value for value in old["inputs"] if isinstance(value, list)]
     among_others = [value for value in new["inputs"] if any(close(value, t) for t in tensors)]
@@ -118,7 +125,7 @@ def _differences(old, new):
         "inputs": close(old["inputs"], new["inputs"]),
         "outputs": close(old["outputs"], new["outputs"]),
         "layers": [cls for _, cls in old["layers"]] == [cls for _, cls in new["layers"]],
-        "names": all(old[key] == new[key] for key in ("names", "layers", "attributes")),
+        "names": names(old) == names(new),
         "weights": close(old["weights"], new["weights"]),
         "operators": set(new["operators"]) <= set(old["operators"]),
         "body": old["body"] == new["body"],

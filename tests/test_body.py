@@ -1,6 +1,7 @@
 """The graph's body: the order of its weights, its sizes and its operators."""
 
 import copy
+import json
 import operator
 
 import pytest
@@ -80,7 +81,7 @@ def test_sizes_are_read_from_tensors(spy):
     for x, y in [tensors(2, 3, 4), (torch.randn(6, 2), torch.randn(5, 7))]:
         check(reshaping, wrap(spy), x, y, dynamic=True)
         check(reshaping, wrap(spy), x.repeat(2, 3), y.repeat(2, 3), dynamic=True)
-    assert spy.names[:2] == ["s0", "s1"]
+    assert spy.names[2::3] == ["L_y_", "L_x_"]
     assert set(spy.targets("call_function")) <= {operator.add, operator.truediv, operator.getitem}
     if TORCH > (2, 3):
         assert not any(node.users for node in size_inputs(spy.graphs[-1]))
@@ -110,36 +111,102 @@ def test_a_size_that_is_read_before_a_change_of_shape(name):
 
 def test_a_symbol_finds_its_placeholder_by_name(spy):
     check(reshaping, wrap(spy), torch.randn(6, 2), torch.randn(5, 7), dynamic=True)
-    nodes = {node.name: node for node in spy.graphs[0].graph.nodes if node.op == "placeholder"}
-    found = [nodes[str(size)].target for size in nodes["l_y_"].meta["example_value"].shape]
-    assert found == ["s0", "s1"]
+    nodes = [node for node in spy.graphs[0].graph.nodes if node.op == "placeholder"]
+    names = [str(size) for size in nodes[2].meta["example_value"].shape]
+    assert (nodes[2].target, names) == ("L_y_", [node.name for node in nodes[:2]])
 
 
 def copy_node_by_node(gm):
     graph = torch.fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
-    for node in graph.nodes:
-        if node.op == "placeholder":
-            node.target = node.name  # As docs/differences.md advises.
     return torch.fx.GraphModule(gm, graph)
 
 
-@pytest.mark.parametrize("finish", [lambda gm: gm, copy.deepcopy, copy_node_by_node])
-def test_sizes_that_have_each_others_names_keep_their_values(finish):
-    def fn(x, y, z):
-        return torch.addmm(x, y, z).sum() * y.size(1) + x.size(1) * 100 + x.size(0) * 1000
+def crossed_before_2_8(x, y, z):
+    return torch.addmm(x, y, z).sum() * y.size(1) + x.size(1) * 100 + x.size(0) * 1000
 
+
+def crossed_from_2_8(data, y, z):
+    """A symbol is a hash of the variable's name, and that of `data.size(0)` is `s1`."""
+    return data.sum() + data.size(0) * 100 + data.size(1) * 1000
+
+
+@pytest.mark.parametrize("fn", [crossed_before_2_8, crossed_from_2_8])
+@pytest.mark.parametrize("key", ["name", "target"])
+@pytest.mark.parametrize("finish", [lambda gm: gm, copy.deepcopy, copy_node_by_node])
+def test_no_size_has_the_name_of_another_ones_symbol(fn, key, finish):
     def backend(gm, example_inputs):
-        by_name = {node.name: node for node in gm.graph.nodes}
-        for node in by_name.values():
-            if node.target == "size" and len(node.args) == 2:
-                node.replace_all_uses_with(by_name[str(node.meta["example_value"])])
+        given = {getattr(node, key): node for node in size_inputs(gm)}
+        for node in gm.graph.nodes:
+            if node.target == "size" and str(node.meta["example_value"]) in given:
+                node.replace_all_uses_with(given[str(node.meta["example_value"])])
         gm.recompile()
         return finish(gm)
 
     for a, b, c in ((3, 4, 5), (8, 7, 6)):
         args = torch.ones(a, b), torch.ones(a, c), torch.ones(c, b)
         check(fn, wrap(backend), *args, dynamic=True)
+
+
+def test_a_recording_with_2_3s_names_for_those_sizes_verifies_and_pins(tmp_path, spy):
+    path, args = tmp_path / "sizes.json", (torch.ones(3, 4), torch.ones(3, 5), torch.ones(5, 4))
+    with compat.testing.record(path):
+        for fn in (crossed_before_2_8, crossed_from_2_8):
+            check(fn, wrap(Spy()), *args, dynamic=True)
+    recording = json.loads(path.read_text())
+    for graph in recording["graphs"]:
+        for number, item in enumerate(i for i in graph["inputs"] if i["kind"] == "size"):
+            item["name"] = f"s{number}"
+    path.write_text(json.dumps(recording))
+    with compat.testing.verify(path):
+        for fn in (crossed_before_2_8, crossed_from_2_8):
+            check(fn, wrap(spy, order="signature", pins=path, strict=True), *args, dynamic=True)
+
+
+def calls(gm):
+    """Return each call's target and its constant arguments."""
+    return [
+        (getattr(n.target, "__name__", n.target), *(a for a in n.args if type(a) in (int, float)))
+        for n in gm.graph.nodes
+        if n.op.startswith("call")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (lambda x: x * x.shape[0], [("size",), ("getitem", 0)]),
+        (lambda x: x * x.size()[-1], [("size",), ("getitem", 1)]),
+        (lambda x: x * x.size(0), [("size", 0)]),
+        (lambda x: x * x.size(-1), [("size", -1)]),
+        (lambda x: x * len(x), [("size", 0)]),
+        (lambda x: x.view(x.size(1), x.shape[0]), [("size", 1), ("size",), ("getitem", 0)]),
+    ],
+)
+def test_a_size_is_read_as_the_code_spelled_it(spy, fn, expected):
+    check(fn, wrap(spy), torch.ones(3, 4), dynamic=True)
+    assert calls(spy.graphs[0])[:-1] == expected
+
+
+def test_a_number_stays_on_its_side_of_a_comparison(spy):
+    check(lambda x: (x < 1, 0 < x, x > 0, 1.5 >= x, 2 == x), wrap(spy), *tensors(1))  # noqa: SIM300
+    found = [(n.target, n.args[0]) for n in spy.graphs[0].graph.nodes if n.op == "call_function"]
+    x, op = found[0][1], operator
+    assert found[:4] == [(op.lt, x), (op.lt, 0), (op.gt, x), (op.ge, 1.5)]
+
+
+@since(5)
+def test_a_mask_that_is_read_through_data_can_be_refilled_before_the_backward_pass():
+    def masked(x, mask):
+        y = x * 2
+        y[mask.data] = 0
+        return y
+
+    x, mask = torch.ones(2, requires_grad=True), torch.tensor([True, False])
+    y = torch.compile(masked, backend=wrap("eager"))(x, mask)
+    mask.copy_(torch.tensor([True, False]))
+    y.sum().backward()
+    close(x.grad, torch.tensor([0.0, 2.0]))
 
 
 @pytest.mark.parametrize(

@@ -154,3 +154,44 @@ def test_asking_for_constants_does_not_reach_other_backends(spy):
     check(scale, wrap(Spy()), torch.ones(1), 1.5, dynamic=True)
     check(lambda x, s: x * s, spy, torch.ones(1), 1.5, dynamic=True)
     assert len(spy.names) == 2
+
+
+@pytest.mark.parametrize("starts", [(0,), (0.5, -1.5, 2.5)], ids=["zero", "changing float"])
+def test_a_tensor_is_combined_in_place_with_a_number(starts):
+    def accumulate(x, total):
+        power = total
+        total += x.sum()
+        power **= x.sum()
+        return total, power
+
+    for total in starts:
+        check(accumulate, wrap("eager"), torch.ones(4), total, dynamic=True)
+
+
+def test_no_restart_is_asked_for_through_another_backend(spy):
+    def outer(gm, example_inputs):
+        try:
+            return wrap(spy)(gm, example_inputs)
+        except Exception:
+            return gm.forward
+
+    for backend in (outer, wrap(outer, floats="inputs")):
+        check(scale, backend, torch.ones(4), 0.5, dynamic=True)
+    assert spy.calls == 2
+
+
+@since(10)
+@pytest.mark.parametrize(("operations", "attempts"), [(1, 2), (20, 1)])
+def test_dynamo_traces_again_only_where_floats_are_much_of_a_call(spy, operations, attempts):
+    def fn(x, s):
+        for _ in range(operations):
+            x = x.sin()
+        return x * s
+
+    def backend(gm, example_inputs):
+        seen.append(torch._guards.CompileContext.get().attempt + 1)
+        return gm.forward
+
+    seen = []
+    check(fn, wrap(backend), torch.ones(4), 0.5, dynamic=True)
+    assert seen == [attempts]

@@ -4,8 +4,9 @@ import operator
 
 import pytest
 import torch
-from support import check, since, tensors
+from support import TORCH, check, since, tensors
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.utils import parametrize
 
@@ -205,3 +206,25 @@ def test_a_variable_may_be_named_like_a_member_of_the_module(spy):
 
     check(fn, wrap(spy), nn.Linear(4, 4), nn.ReLU(), *tensors(1))
     assert spy.layers == ["Linear", "ReLU"]
+
+
+def test_a_subclass_that_dynamo_is_patched_to_trace_into_stays_inlined(monkeypatch, spy):
+    class Linear(nn.Linear):
+        pass
+
+    method = torch._dynamo.variables.functions.UserMethodVariable
+    monkeypatch.setattr(method, "call_function", lambda s, *a: super(method, s).call_function(*a))
+    check(Calls(Linear(4, 4)), wrap(spy), *tensors(1))
+    assert spy.targets("call_function") == [nn.functional.linear]
+
+
+@pytest.mark.skipif(TORCH == (2, 4), reason="Dynamo's own layer loses it there")
+@pytest.mark.parametrize("stacked", [False, True])
+def test_an_encoder_layer_keeps_its_fused_kernel_under_aot_autograd(spy, stacked):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True)
+    model = Calls(nn.TransformerEncoder(layer, 2) if stacked else layer).eval()
+    backend = aot_autograd(fw_compiler=spy)
+    with torch.no_grad():
+        check(model, wrap(backend), torch.randn(2, 5, 16))
+    fused = torch.ops.aten._transformer_encoder_layer_fwd.default
+    assert spy.targets("call_function") == [fused] * (1 + stacked)

@@ -97,3 +97,32 @@ def test_no_two_tests_share_a_file():
     files = {file_name(name).lower() for name in names}
     assert len(files) == len(names)
     assert all(re.fullmatch(r"[\w.\[\]-]+", file) and len(file.encode()) < 143 for file in files)
+
+
+@slow
+def test_the_fixture_verifies_when_it_is_requested_by_name(project, tests):
+    edit(
+        tests, "(compat_recording):", '(request):\n    request.getfixturevalue("compat_recording")'
+    )
+    assert "2 passed" in run_pytest(project)
+    edit(tests, "torch.sub(x, y)", "torch.add(x, y)")
+    assert "new since the recording: torch.add" in run_pytest(project, fails=True)
+
+
+@slow
+def test_a_failing_unittest_writes_no_recording(project, tests):
+    with tests.open("a") as file:
+        file.write("""
+import unittest, pytest
+
+@pytest.mark.usefixtures("compat_recording")
+class Case(unittest.TestCase):
+    def test_fails(self):
+        test_model(None)
+        self.fail("on purpose")
+
+    def test_passes(self):
+        test_model(None)
+""")
+    assert "1 failed, 3 passed" in run_pytest(project, "--compat-record", fails=True)
+    assert [name[:16] for name in recordings(project) if "Case" in name] == ["Case.test_passes"]

@@ -12,6 +12,7 @@ from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.utils import parametrizations, parametrize
 
+from compat._plan import plan
 from compat._rewrite.passes import identities, layers, metadata, operators, sizes, weights
 from compat.backend import wrap
 from compat.errors import CompatWarning
@@ -173,10 +174,16 @@ def scaled(x):
     return x * FACTOR
 
 
+@torch.compiler.allow_in_graph
+def scaled_in_one_node(x):
+    return x * FACTOR
+
+
 @pytest.mark.slow
 @since(5)
-def test_inductors_cache_sees_the_users_code_inside_a_layer(monkeypatch):
-    model, x = Chain(encoder_layer(activation=scaled)).eval(), torch.randn(2, 1, 4)
+@pytest.mark.parametrize("activation", [scaled, scaled_in_one_node])
+def test_inductors_cache_sees_the_users_code_inside_a_layer(monkeypatch, activation):
+    model, x = Chain(encoder_layer(activation=activation)).eval(), torch.randn(2, 1, 4)
     for factor in (1.0, 5.0):
         monkeypatch.setitem(globals(), "FACTOR", factor)
         torch._dynamo.reset()
@@ -259,3 +266,12 @@ def test_strict_raises_for_a_rewrite_that_fails(monkeypatch, spy):
     monkeypatch.setattr(layers.FoldLayers, "apply", fail)
     with pytest.raises(BackendCompilerFailed, match="fault in dynamo-compat"):
         check(Everything(), wrap(spy, strict=True), *tensors(3))
+
+
+@since(5)
+def test_a_fault_while_choosing_weights_costs_that_rewrite_alone(monkeypatch, spy):
+    monkeypatch.setattr(plan, "choose_weights", lambda *args: fail(None, None))
+    with pytest.warns(CompatWarning, match="the weights .*broken"):
+        check(Everything(), wrap(spy), *tensors(3))
+    assert [name for name in spy.names if name in REORDERED] == ["L_x_", "L_z_", "L_y_"]
+    assert spy.layers == ["Linear", "Identity"]

@@ -284,3 +284,28 @@ def test_all_instructions_of_torchs_own_layers_are_known():
     }
     assert len(functions) > 500
     assert unknown <= {"CLEANUP_THROW"}  # Reached only by throwing into a generator.
+
+
+@pytest.mark.parametrize(
+    "text",
+    [lambda c: "{}".format(c), lambda c: "%s" % c, lambda c: f"{c}"],  # noqa: UP031, UP032
+)
+def test_formatting_an_object_does_not_run_its_repr(spy, text):
+    class Config:
+        def __str__(self):
+            return "config"
+
+        def __repr__(self):
+            calls.append("__repr__")
+            return "Config()"
+
+    def fn(x, config):
+        text(config)
+        return x + 1
+
+    counts = []
+    for backend in (Spy(), wrap(spy)):
+        calls = []
+        torch.compile(fn, backend=backend)(torch.ones(4), Config())
+        counts.append(len(calls))
+    assert counts[0] == counts[1]

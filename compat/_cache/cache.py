@@ -90,7 +90,9 @@ class SpecialisationCache:
         released, problems = self._limits.count(model)
         self._releases = sorted({*self._releases, released}, key=len)
         key, layout = self._key(model, released), self._layout.releasing(released)
-        return Specialisation(self._store, key, layout, model, problems)
+        has_user_code = any(layer.has_user_code for layer in layout.layers.values())
+        watch = hooks.Watch(self._trace.finder.landmark_ids, has_user_code or bool(released))
+        return Specialisation(self._store, key, layout, model, problems, watch)
 
     def _code(self, entry: Specialisation, model: Model, args: Sequence[Any]) -> Code | None:
         """Return the backend's code for this call, which Dynamo compiles if need be. Or None."""
@@ -157,6 +159,7 @@ class SpecialisationCache:
         if entry is None:
             with stub.COMPILE_LOCK:
                 entry = self._find(model) or self._add(model)
+        entry.watch.note_hooks(model.hooked_layers.values())
         if not model.hooked_layers.keys() <= entry.layout.layers.keys() & (
             self._called_layers or ()
         ):
@@ -189,19 +192,19 @@ class SpecialisationCache:
 
     def _open_fast_path(self, entry: Specialisation, model: Model) -> None:
         """Send the next calls that have the same first weight straight to this specialisation."""
-        finder, released = self._trace.finder, entry.key.released
-        if next(iter(self._layout.weights), None) in released:
+        if next(iter(self._layout.weights), None) in entry.key.released:
             return
+        layers = [
+            layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
+        ]
+        entry.watch.renew(model.landmark_ids, layers)
         if entry.fast_path is None:
-            ids = {
-                finder.owner_indices[p]: id(model.owners[p]) for p in released & model.owners.keys()
-            }
-            for key, layer in entry.layout.layers.items():
-                if layer.has_user_code:
-                    ids[finder.layer_indices[key]] = id(model.state.layers[key])
-            objects = finder.objects if self._layout.layers or ids else None
-            state = entry.layout.held_part_of(model.state)
             entry.fast_path = adapter.checking_adapter(
-                entry.layout, state, objects, ids, entry.remembered_code, self._run
+                entry.layout,
+                entry.layout.held_part_of(model.state),
+                entry.watch.has_changed if self._layout.layers or entry.key.released else None,
+                entry.codes.get(()),
+                entry.remembered_code,
+                self._run,
             )
         self._store.fast_paths[entry.first_weight_id] = entry.fast_path

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .._dynamo import modules
 from .._dynamo.fakes import is_being_traced
@@ -15,6 +18,47 @@ from .._dynamo.fakes import is_being_traced
 # For the call under way: by the id of a layer's copy, what to call in its place.
 _targets: contextvars.ContextVar[Mapping[int, Callable[..., Any]]]
 _targets = contextvars.ContextVar("compat layers", default={})  # noqa: B039
+
+
+class Watch:
+    """Tells cheaply that a call still has the layers that were last seen to have no hook."""
+
+    def __init__(self, landmark_ids: Callable[[], Sequence[int]], is_in_key: bool) -> None:
+        """`is_in_key` says that the code also depends on those objects for other reasons."""
+        self._read_landmark_ids, self._is_in_key = landmark_ids, is_in_key
+        self._landmark_ids: Sequence[int] = ()
+        self._registrations = -1
+        self._hook_stores: list[object] = []
+        self._used_stores = weakref.WeakValueDictionary[int, Any]()
+
+    def note_hooks(self, layers: Iterable[nn.Module]) -> None:
+        """Keep watching the dictionaries that hold these layers' hooks, which may be put back."""
+        self._used_stores.update(
+            {id(s): s for s in _stores(layers) if type(s) is OrderedDict and s}
+        )
+
+    def renew(self, landmark_ids: Sequence[int], layers: Iterable[nn.Module]) -> None:
+        """Start from these layers, which have no hook."""
+        stores = [*_stores(layers), *self._used_stores.values()]
+        # A hook that is a method of the model would keep that alive through a strong reference.
+        self._hook_stores = [weakref.proxy(s) if type(s) is OrderedDict else True for s in stores]
+        self._landmark_ids, self._registrations = landmark_ids, RemovableHandle.next_id
+
+    def has_changed(self) -> bool:
+        try:
+            # Some libraries add a hook without registering it.
+            if RemovableHandle.next_id != self._registrations or any(self._hook_stores):
+                return True
+        except ReferenceError:
+            return True
+        # Other layers could bring a hook along, unless the process has never registered one.
+        if self._registrations or self._is_in_key:
+            return self._read_landmark_ids() != self._landmark_ids
+        return False
+
+
+def _stores(layers: Iterable[nn.Module]) -> list[object]:
+    return [store for layer in layers for store in modules.forward_hook_stores(layer)]
 
 
 def run_with_layers(

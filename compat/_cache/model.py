@@ -12,9 +12,12 @@ from torch import nn
 from .._base import static
 from .._dynamo import modules
 from .._dynamo.frame import FrameFinder
-from .._dynamo.sources import Locator, Source, SourceCode
+from .._dynamo.sources import Locator, Source, follower
 from .._rewrite.draft import ModelState
 from .._rewrite.layout import Layout, Part
+
+# The compiled function is not the caller, or a guard filter has let another kind of model through.
+_NOT_FOUND = (LookupError, AttributeError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -27,53 +30,62 @@ class Model:
     owners: Mapping[Part, object] = field(default_factory=dict)
     # The layers that the graph calls and that have a hook now.
     hooked_layers: Mapping[int, nn.Module] = field(default_factory=dict)
+    # The values of `ModelFinder.landmark_ids` for this model.
+    landmark_ids: Sequence[int] = ()
 
 
 class ModelFinder:
     """Follows Dynamo's sources through the variables of the compiled function's frame."""
 
-    def __init__(self, layout: Layout, traced: ModelState, locate: Locator, code: CodeType) -> None:
-        self._layout, self._frames = layout, FrameFinder(code)
-        parts: dict[Part, Source] = dict(layout.weights.items())
-        parts |= {key: layer.source for key, layer in layout.layers.items() if layer.has_user_code}
-        owners = {part: locate.owner_source(source) for part, source in parts.items()}
+    def __init__(self, layout: Layout, locate: Locator, code: CodeType) -> None:
+        self._layout = layout
+        self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
+        layers = {key: layer.source for key, layer in layout.layers.items()}
+        parts: list[tuple[Part, Source]] = [*layout.weights.items(), *layers.items()]
+        owners = {part: locate.owner_source(source) for part, source in parts}
         self._owner_sources = {part: owner for part, owner in owners.items() if owner is not None}
-        # This runs at every call, so it is one generated function.
-        program = SourceCode()
-        self.layer_indices = {k: program.index(layer.source) for k, layer in layout.layers.items()}
-        self.owner_indices = {p: program.index(source) for p, source in self._owner_sources.items()}
-        called = {key: layer.source for key, layer in layout.layers.items() if layer.is_called}
-        layers = {program.variable(source): traced.layers[key] for key, source in called.items()}
-        self._follow_sources = program.function(*modules.hooks_test(layers))
+        # Calls that agree in their weights and in these objects are taken to have the same layers.
+        landmarks = list(dict.fromkeys(self._owner_sources.values()))
+        for layer in layout.layers.values():
+            if layer.has_user_code or layer.inputs.isdisjoint(layout.weights):
+                landmarks.append(layer.source)
+        self._follow_landmarks = follower(landmarks)
+        self._follow_layers = follower(list(layers.values()))
+        self._follow_owners = follower(list(self._owner_sources.values()))
 
     def traced_model(self, state: ModelState, locate: Locator) -> Model:
         """Return the model that Dynamo is tracing."""
         owners = {part: locate(source).value for part, source in self._owner_sources.items()}
         return Model(state, locate, owners)
 
-    def objects(self) -> tuple[object, Sequence[Any]]:
-        """Return whether a layer may have a hook, and the layers and owners at their indices."""
+    def landmark_ids(self) -> Sequence[int]:
+        """Return the ids of the running call's owners, and of the layers that no weight tells."""
         try:
-            return self._frames.call_with_variables(self._follow_sources)
-        except (LookupError, AttributeError, TypeError):  # No frame, or a filter dropped a guard.
-            return True, ()
+            return list(map(id, self._fast_frames.call_with_variables(self._follow_landmarks)))
+        except _NOT_FOUND:
+            return ()
 
     def model(self, args: Sequence[Any]) -> Model:
         """Return the model of the running call, to which Dynamo has given these arguments."""
-        layout, (may_have_hooks, objects) = self._layout, self.objects()
-        layers = {key: objects[index] for key, index in self.layer_indices.items() if objects}
-        owners = {part: objects[index] for part, index in self.owner_indices.items() if objects}
-        state = ModelState(
-            {name: args[layout.given_positions[name]] for name in layout.weights},
-            {name: args[layout.given_positions[name]].item() for name in layout.floats},
-            layers,
-        )
+        layout = self._layout
+        weights = {name: args[layout.given_positions[name]] for name in layout.weights}
+        floats = {name: args[layout.given_positions[name]].item() for name in layout.floats}
+        try:
+            scopes = self._slow_frames.call_with_variables(lambda local, glob: (dict(local), glob))
+            layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
+            owners = dict(zip(self._owner_sources, self._follow_owners(*scopes), strict=True))
+        except _NOT_FOUND:
+            return Model(ModelState(weights, floats))
+        is_global = modules.has_global_hooks()
         hooked_layers = {
             key: layer
-            for key, layer in (layers.items() if may_have_hooks else ())
-            if layout.layers[key].is_called and modules.runs_hooks(layer)
+            for key, layer in layers.items()
+            if layout.layers[key].is_called and (is_global or modules.has_hooks_inside(layer))
         }
-        return Model(state, Locator(*self._frames.variables()), owners, hooked_layers)
+        ids = list(map(id, self._follow_landmarks(*scopes)))
+        return Model(
+            ModelState(weights, floats, layers), Locator(*scopes), owners, hooked_layers, ids
+        )
 
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:

@@ -24,6 +24,7 @@ from .._plan.problems import Problem
 from .._rewrite.adapter import Adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import Rebuilt
+from .hooks import Watch
 from .model import Model, is_temporary
 
 # For so many sets of sizes, a specialisation remembers the code that its stub has selected.
@@ -53,7 +54,13 @@ class Specialisation:
     """The backend's code for one key. It holds the weights, so their ids stay unique."""
 
     def __init__(
-        self, store: Store, key: Key, layout: Layout, model: Model, problems: list[Problem]
+        self,
+        store: Store,
+        key: Key,
+        layout: Layout,
+        model: Model,
+        problems: list[Problem],
+        watch: Watch,
     ) -> None:
         self._store, self.key, self.layout, self.problems = store, key, layout, problems
         self._weights = [model.state.weights[name] for name in layout.weights]
@@ -63,6 +70,7 @@ class Specialisation:
         # By the values of the symbols that the backend has guarded.
         self.codes: dict[tuple[object, ...], Code] = {}
         self.fast_path: Adapter | None = None
+        self.watch = watch
         self.uncompiled: Rebuilt | None = None
         self.layer_copies: tuple[tuple[int, nn.Module], ...] = ()
 
@@ -85,7 +93,7 @@ class Specialisation:
 
     def guarded_values(self, args: Sequence[Any]) -> tuple[object, ...]:
         readers = self.stub.symbol_readers if self.stub else ()
-        return tuple([read(args[position]) for position, read in readers]) if readers else ()
+        return tuple([read(args[position]) for position, read in readers])
 
     def remembered_code(self, args: Sequence[Any]) -> Code | None:
         return self.codes.get(self.guarded_values(args))

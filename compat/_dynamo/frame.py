@@ -120,36 +120,36 @@ def has_source_file(function: FunctionType) -> bool:
 
 
 class FrameFinder:
-    """Finds the innermost caller that runs Dynamo's replacement for a function's code."""
+    """Finds the innermost caller that runs Dynamo's replacement for a function's code.
+
+    It remembers how far up that was, so each place that asks needs its own finder.
+    """
 
     def __init__(self, code: CodeType) -> None:
-        self._code = code
+        self._code, self._depth = code, 0
         # A reference would keep the replacement alive, and with it this object.
         self._replacement_id = 0
 
     def call_with_variables(self, function: Callable[[Any, Any], Result]) -> Result:
         """Call `function` with the frame's locals and globals. Raise LookupError without one."""
-        frame: FrameType | None = sys._getframe(2)
-        while frame is not None and id(frame.f_code) != self._replacement_id:
-            frame = frame.f_back
-        if frame is None:
-            frame = next((f for f in _callers() if orig_code_map.get(f.f_code) is self._code), None)
-            if frame is None:
-                raise LookupError(self._code)
-            self._replacement_id = id(frame.f_code)
+        try:
+            frame = sys._getframe(self._depth)
+        except ValueError:
+            frame = sys._getframe()
+        if id(frame.f_code) != self._replacement_id:
+            frame = self._search()
         variables = frame.f_locals
-        try:
-            return function(variables, frame.f_globals)
-        finally:
-            if type(variables) is dict:  # Before Python 3.13, a snapshot that the frame would keep.
-                variables.clear()
+        result = function(variables, frame.f_globals)
+        if type(variables) is dict:  # Before Python 3.13, a snapshot that the frame would keep.
+            variables.clear()
+        return result
 
-    def variables(self) -> tuple[dict[str, object], dict[str, object]]:
-        """Return the frame's locals and globals. Both are empty if there is no frame."""
-        try:
-            return self.call_with_variables(lambda locals_, globals_: (dict(locals_), globals_))
-        except LookupError:
-            return {}, {}
+    def _search(self) -> FrameType:
+        for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
+            if orig_code_map.get(frame.f_code) is self._code:
+                self._depth, self._replacement_id = depth, id(frame.f_code)
+                return frame
+        raise LookupError(self._code)
 
 
 def dynamos_backend(gm: fx.GraphModule) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -120,32 +120,15 @@ def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
 
 
-def runs_hooks(layer: nn.Module) -> bool:
-    """Tell whether a call of the layer runs a hook: a global one, its own, or one of a part's."""
-    return has_global_hooks() or _has_hooks_inside(layer)
+def has_hooks_inside(layer: nn.Module) -> bool:
+    """Tell whether the layer or one of its parts has a hook."""
+    parts = (part for part in layer._modules.values() if part is not None)
+    return has_hooks(layer) or any(map(has_hooks_inside, parts))
 
 
-def _has_hooks_inside(layer: nn.Module) -> bool:
-    own = layer.__dict__
-    if own[_HOOKS[0]] or own[_HOOKS[1]] or own[_HOOKS[2]] or own[_HOOKS[3]]:
-        return True
-    return any(part is not None and _has_hooks_inside(part) for part in own["_modules"].values())
-
-
-def hooks_test(layers: Mapping[str, nn.Module]) -> tuple[str, dict[str, object]]:
-    """Return `runs_hooks` of any of these variables as one Python expression, and its globals.
-
-    Each variable will hold a layer like the given one.
-    """
-    tests = [f"torch_module._global{name}" for name in _HOOKS] if layers else ["False"]
-    for variable, layer in layers.items():
-        if layer._modules:
-            tests.append(f"has_hooks_inside({variable})")
-        else:
-            tests.append(f"(own := {variable}.__dict__)[{_HOOKS[0]!r}]")
-            tests += [f"own[{name!r}]" for name in _HOOKS[1:]]
-    scope = {"torch_module": nn.modules.module, "has_hooks_inside": _has_hooks_inside}
-    return " or ".join(tests), scope
+def forward_hook_stores(layer: nn.Module) -> list[object]:
+    """Return the dictionaries that hold the forward hooks of the layer and of its parts."""
+    return [vars(part)[name] for part in layer.modules() for name in FORWARD_HOOKS]
 
 
 def intercept_calls(layer: nn.Module, function: Callable[..., object] | None) -> None:

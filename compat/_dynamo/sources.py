@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -58,7 +58,7 @@ class Locator:
     """Follows sources through a frame's variables. Without any it gives paths alone."""
 
     def __init__(self, variables: Mapping[str, object], globals_: Mapping[str, object]) -> None:
-        self.variables, self._globals = variables, globals_
+        self.variables, self.globals = variables, globals_
         self._known: dict[int, tuple[Source, Location]] = {}
 
     def __call__(self, source: Source) -> Location:
@@ -91,7 +91,7 @@ class Locator:
             return Location(local_path(name), self.variables.get(name, MISSING))
         if kind == "GlobalSource":
             name = source.global_name
-            return Location(AccessPath(None, "global", name), self._globals.get(name, MISSING))
+            return Location(AccessPath(None, "global", name), self.globals.get(name, MISSING))
         if getattr(source, "base", None) is None:
             return Location()
         base = self(source.base)
@@ -123,37 +123,26 @@ class Locator:
         return _item(base, key)
 
 
-class SourceCode:
-    """Writes a function that follows sources through a frame's variables, each step once."""
+def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
+    """Return a function from a frame's locals and globals to the values of these sources.
 
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._variables: dict[str, str] = {}
-        self._results: dict[str, int] = {}
+    It runs at every call, so it is generated, and takes each step that sources share only once.
+    """
+    lines, variables = ["def follow(L, G):"], dict[str, str]()
 
-    def variable(self, source: Source) -> str:
-        """Return the name of the variable that will hold the source's value."""
+    def variable(source: Source) -> str:
         text = expression = _python_of(source)
-        if text not in self._variables and getattr(source, "base", None) is not None:
-            expression = text.replace(_python_of(source.base), self.variable(source.base), 1)
-        if text not in self._variables:  # A source that only marks its base has the base's text.
-            self._variables[text] = f"v{len(self._variables)}"
-            self._lines.append(f"{self._variables[text]} = {expression}")
-        return self._variables[text]
+        if text not in variables and getattr(source, "base", None) is not None:
+            expression = text.replace(_python_of(source.base), variable(source.base), 1)
+        if text not in variables:  # A source that only marks its base has the base's text.
+            variables[text] = f"v{len(variables)}"
+            lines.append(f"{variables[text]} = {expression}")
+        return variables[text]
 
-    def index(self, source: Source) -> int:
-        """Have the function return the source's value, and return where in its list."""
-        return self._results.setdefault(self.variable(source), len(self._results))
-
-    def function(
-        self, expression: str, scope: Mapping[str, object]
-    ) -> Callable[[Any, Any], tuple[object, list[Any]]]:
-        """Return the function. From locals and globals it computes `expression`, and the list."""
-        helpers = getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
-        names: dict[str, Any] = {**helpers, **scope}
-        body = [*self._lines, f"return {expression}, [{', '.join(self._results)}]"]
-        exec(compile("\n    ".join(["def follow(L, G):", *body]), "<compat>", "exec"), names)
-        return names.pop("follow")  # type: ignore[no-any-return]
+    results = ", ".join(map(variable, sources))
+    scope = dict(getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars())
+    exec(compile("\n    ".join([*lines, f"return [{results}]"]), "<compat>", "exec"), scope)
+    return scope.pop("follow")  # type: ignore[no-any-return]
 
 
 def _python_of(source: Source) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,16 +34,16 @@ def plain_adapter(compiled: Code, layout: Layout) -> Code:
 def checking_adapter(
     layout: Layout,
     state: ModelState,
-    find_objects: Callable[[], tuple[object, Sequence[object]]] | None,
-    object_ids: Mapping[int, int],
+    has_changed: Callable[[], bool] | None,
+    code: Code | None,
     find_code: Callable[[Sequence[Any]], Code | None],
     otherwise: Adapter,
 ) -> Adapter:
     """Return an adapter for calls with this state, which passes any other to `otherwise`.
 
-    `find_objects` gives whether a layer has a hook, and a list whose items must have `object_ids`.
+    So it does if `has_changed()`. It runs `code`, or without that what `find_code` gives.
     """
-    scope: dict[str, object] = dict(find_objects=find_objects, find=find_code, otherwise=otherwise)
+    scope: dict[str, object] = dict(compiled=code, find_code=find_code, otherwise=otherwise)
     differences = []
     for name, weight in state.weights.items():
         position = layout.given_positions[name]
@@ -56,11 +56,12 @@ def checking_adapter(
         else:
             scope[f"held{position}"] = value
             differences.append(f"a[{position}].item() != held{position}")
-    if find_objects:
-        differences.append("(found := find_objects())[0]")
-        differences += [f"id(found[1][{index}]) != {id_}" for index, id_ in object_ids.items()]
-    differences.append("(compiled := find(a)) is None")
-    lines = ["def reorder(a):", f"    if {' or '.join(differences)}: return otherwise(a)"]
+    if has_changed:
+        scope["has_changed"] = has_changed
+        differences.append("has_changed()")
+    if code is None:
+        differences.append("(compiled := find_code(a)) is None")
+    lines = ["def reorder(a):", f"    if {' or '.join(differences) or False}: return otherwise(a)"]
     return _generate(lines, layout, scope)
 
 
