@@ -50,7 +50,7 @@ def observe(
 
     def old_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         names = [node.target for node in gm.graph.nodes if node.op == "placeholder"]
-        inputs.extend(zip(names, (tuple(one.shape) for one in example_inputs), strict=True))
+        inputs.extend(zip(names, (tuple(example.shape) for example in example_inputs), strict=True))
         layers.extend(node.target for node in gm.graph.nodes if node.op == "call_module")
         return gm.forward
 

@@ -16,10 +16,10 @@ from ._dynamo import backends, floats
 from ._dynamo.backends import Code
 from ._dynamo.inputs import placeholders
 from ._options import Options
-from ._plan.problems import Problem
+from ._problems import Problem
 from ._recording import watching
 from ._records import Input
-from ._rewrite.draft import ModelState
+from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
 from .errors import BackendError, CompatError, CompatWarning
 

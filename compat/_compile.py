@@ -23,12 +23,12 @@ from ._dynamo.inputs import placeholders
 from ._dynamo.release import RELEASE
 from ._dynamo.saved_inputs import SavedInputs
 from ._options import Options
-from ._plan.numbers import floats_worth_a_restart
-from ._plan.plan import Plan, plan
-from ._plan.problems import Problem, our_fault
+from ._passes.numbers import restart_if_worth_it
+from ._plan.plan import Plan, make_plan
+from ._problems import Problem, our_fault
 from ._records import Input
 from ._rewrite.adapter import plain_adapter
-from ._rewrite.draft import ModelState, Topic
+from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
 from ._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
 
@@ -39,7 +39,7 @@ _COMPILED_AUTOGRAD = Problem(
     "order='native' for it to accept that"
 )
 # The rewrites that 1.0.0 had, whose failure has always raised under `strict=True`.
-_STRICT_TOPICS = ("numbers", "identities", "layers", "weights", "metadata")
+_STRICT_REWRITES = ("numbers", "identities", "layers", "weights", "metadata")
 
 
 class _Prepared(NamedTuple):
@@ -107,17 +107,18 @@ class Compiler:
         try:
             analysis = analyse(gm)
             call = dataclasses.replace(call, function=analysis.function)
-            chosen, rebuilt = Plan(_layout_as_given(gm)), Rebuilt(gm)
+            plan, rebuilt = Plan(_layout_as_given(gm)), Rebuilt(gm)
             if graphs.is_compiled_autograd(examples):
-                chosen = Plan(chosen.layout, problems=() if keeps_order else (_COMPILED_AUTOGRAD,))
-            elif analysis.frame or self._options.order != "2.3" or not _is_restored(gm):
-                chosen, rebuilt = self._rewrite(analysis)
-            prepared, model = _Prepared(call.function, chosen.layout), Model(chosen.held)
-            if analysis.frame and chosen.layout.holds_model:
-                finder = ModelFinder(chosen.layout, analysis.locate, analysis.frame.code)
-                settings = stub.TraceSettings(analysis.frame)
+                plan = Plan(plan.layout, problems=() if keeps_order else (_COMPILED_AUTOGRAD,))
+            elif analysis.walked or self._options.order != "2.3" or not _is_restored(gm):
+                plan, rebuilt = self._rewrite(analysis)
+            prepared, model = _Prepared(call.function, plan.layout), Model(plan.state)
+            frame = analysis.walked.frame if analysis.walked else None
+            if frame and plan.layout.holds_model:
+                finder = ModelFinder(plan.layout, analysis.locate, frame.code)
+                settings = stub.TraceSettings(frame)
                 prepared = prepared._replace(finder=finder, settings=settings)
-                model = finder.traced_model(chosen.held, analysis.locate)
+                model = finder.traced_model(plan.state, analysis.locate)
         except floats.RESTART:
             raise
         except Exception as error:
@@ -126,34 +127,31 @@ class Compiler:
             layout = _layout_as_given(gm, by_first_use=not keeps_order)
             rebuilt = rebuild(gm, layout, ModelState())
             return _Prepared(call.function, layout), rebuilt, Model(ModelState())
-        for problem in chosen.problems:
+        for problem in plan.problems:
             call.report(problem)
-        if analysis.frame and chosen.guards:
-            guards.install(analysis.frame, chosen.guards)
+        if frame and plan.guards:
+            guards.install(frame, plan.guards)
         return prepared, rebuilt, model
 
     def _rewrite(self, analysis: Analysis) -> tuple[Plan, Rebuilt]:
         """Plan and build the graph. If a rewrite fails, plan again without it."""
         # Another backend in between might catch the exception that asks for the restart.
-        may_restart = self._is_called_by_dynamo(analysis.gm)
-        steady = floats_worth_a_restart(analysis, self._options) if may_restart else []
-        if analysis.frame and steady:
-            guards.history_of(analysis.frame).add({f.record.path: f.value for f in steady})
-            floats.restart_with_constants(steady_float.node for steady_float in steady)
-        faults: dict[Topic, Problem] = {}
+        if self._is_called_by_dynamo(analysis.gm):
+            restart_if_worth_it(analysis, self._options)
+        faults: dict[str, Problem] = {}
         while True:
             try:
-                chosen = plan(analysis, self._options, faults)
-                rebuilt = rebuild(analysis.gm, chosen.layout, chosen.held)
+                plan = make_plan(analysis, self._options, faults)
+                rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
             except RewriteFailed as failed:
-                if failed.topic in faults:
+                if failed.name in faults:
                     raise
-                logger.debug("%s cannot be restored", failed.topic, exc_info=True)
-                is_strict = failed.topic in _STRICT_TOPICS
-                faults[failed.topic] = our_fault(f"the {failed.topic}", failed.__cause__, is_strict)
+                logger.debug("%s cannot be restored", failed.name, exc_info=True)
+                is_strict = failed.name in _STRICT_REWRITES
+                faults[failed.name] = our_fault(f"the {failed.name}", failed.__cause__, is_strict)
             else:
-                problems = (*faults.values(), *chosen.problems)
-                return dataclasses.replace(chosen, problems=problems), rebuilt
+                problems = (*faults.values(), *plan.problems)
+                return dataclasses.replace(plan, problems=problems), rebuilt
 
     def _is_called_by_dynamo(self, gm: fx.GraphModule) -> bool:
         """Tell whether Dynamo has called this wrapper itself, with no other backend in between."""

@@ -16,7 +16,10 @@ Sizes = Literal["inputs", "tensors"]
 
 @dataclass(frozen=True)
 class Options:
-    """Pickles name this class. One from 1.0.0 lacks `sizes`, and so gets the default."""
+    """The options of `wrap`.
+
+    Pickles name this class. One from 1.0.0 lacks `sizes`, and so gets the default.
+    """
 
     order: Order = "2.3"
     weights: Weights = "modules"
@@ -43,7 +46,7 @@ class Options:
                 )
 
     def over(self, inner: Options) -> Options:
-        """These options, with those of `inner` for any that is left at its default."""
+        """Return these options, with those of `inner` for any that is left at its default."""
         default = vars(Options())
         chosen = {name: value for name, value in vars(self).items() if value != default[name]}
         return Options(**(vars(inner) | chosen))

@@ -34,13 +34,13 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def file_name(test: str) -> str:
-    """Two tests never share a file, also where the file system ignores case."""
+    """Return a name that no other test's file has, also where the file system ignores case."""
     safe = _safe(test).encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return _with_digest(safe, test) if safe != test or test != test.lower() else f"{safe}.json"
 
 
 def _earlier_file_name(test: str) -> str:
-    """The name under which 1.0.0 recorded."""
+    """Return the name under which 1.0.0 recorded."""
     safe, parameters = _safe(test), test.partition("[")[2]
     is_plain = safe == test and parameters == parameters.lower()
     return f"{safe}.json" if is_plain else _with_digest(safe, test)
@@ -55,7 +55,7 @@ def _with_digest(safe: str, test: str) -> str:
 
 
 def _recording_path(folder: Path, test: str, is_recording: bool) -> Path:
-    """A file under the earlier name stays in use, until it is recorded beside a namesake."""
+    """Return a test's file. One under the earlier name stays in use unless it clashes."""
     name, earlier = file_name(test), _earlier_file_name(test)
     present = [path.name for path in folder.glob("*.json")]
     is_clashing = sum(other.lower() == earlier.lower() for other in present) > 1
@@ -77,7 +77,7 @@ def compat_recording(request: pytest.FixtureRequest) -> Iterator[Path]:
     owners = (node for node in test.listchain() if isinstance(node, (pytest.Class, pytest.Item)))
     name = ".".join(node.name for node in owners)
     path = _recording_path(source.parent / "compat_recordings" / source.stem, name, is_recording)
-    accepted = [one for mark in test.iter_markers("compat_accept") for one in mark.args]
+    accepted = [key for mark in test.iter_markers("compat_accept") for key in mark.args]
     block = record(path) if is_recording else verify(path, accept=accepted)
     check = _checks[test] = _Check(block)
     if test in _running:  # The test has asked for the fixture by name.
@@ -87,7 +87,7 @@ def compat_recording(request: pytest.FixtureRequest) -> Iterator[Path]:
 
 
 class _Check:
-    """A test's `record` or `verify` block, which spans the test's call and none of its fixtures."""
+    """A test's `record` or `verify` block, which spans its call and none of its fixtures."""
 
     def __init__(self, block: contextlib.AbstractContextManager[None]) -> None:
         self._block, self._stack = block, contextlib.ExitStack()
@@ -111,6 +111,7 @@ _running: set[object] = set()
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    """Start the test's block just before the test itself."""
     if item in _checks:
         _checks[item].start()
     _running.add(item)

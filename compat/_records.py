@@ -52,21 +52,21 @@ class Received:
 
     @property
     def identity(self) -> tuple[str, frozenset[str]]:
-        """The same for every order, release and specialisation of a graph."""
+        """Return what is the same for every order, release and specialisation of a graph."""
         paths = tensor_paths(item for _, item in self.inputs)
-        return self.function, frozenset(map(comparable, paths))
+        return self.function, frozenset(map(comparable_path, paths))
 
     def without(self, *fields: str) -> Received:
         return dataclasses.replace(self, **dict.fromkeys(fields))  # type: ignore[arg-type]
 
 
 def tensor_paths(inputs: Iterable[Input]) -> frozenset[str]:
-    """The paths of the inputs that are there whatever the options and sizes."""
+    """Return the paths of the inputs that are there whatever the options and sizes."""
     return frozenset(item.path for item in inputs if item.kind not in ("size", "scalar", "weight"))
 
 
-def comparable(path: str) -> str:
-    """One spelling for the paths that format 1 had two of.
+def comparable_path(path: str) -> str:
+    """Return one spelling for the paths that format 1 had two of.
 
     It wrote a model's output as `.logits` or `['logits']`, and any tuple key as `'tuple'`.
     """

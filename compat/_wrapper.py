@@ -53,7 +53,7 @@ class Backend:
         return self._intercepted(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Backend:
-        """A method that was decorated binds as it would have, and is then wrapped again."""
+        """Bind a decorated method as it would have been bound, and wrap it again."""
         if not hasattr(type(self.__wrapped__), "__get__"):
             return self
         return wrapper_for(self._intercepted.__get__(instance, owner).__wrapped__, self._options)
@@ -76,23 +76,24 @@ class Backend:
         return wrapper_for, (self.__wrapped__, self._options)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Backend:
-        """A copy that is no longer equal would make Dynamo compile again."""
+        """Copy only a backend that has state, since an unequal copy compiles again."""
         if self._reference or backends.is_stateless(self.__wrapped__) or self._is_importable():
             return self
         return wrapper_for(copy.deepcopy(self.__wrapped__, memo), self._options)
 
     def _is_importable(self) -> bool:
-        """It is a decorated function, whose name now stands for this object."""
-        found: object = sys.modules.get(self.__module__)
+        """Tell whether it is a decorated function, whose name now stands for this."""
+        target: object = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
-            found = getattr(found, name, None)
-        return found is self
+            target = getattr(target, name, None)
+        return target is self
 
     def __repr__(self) -> str:
         return f"wrap({self.__qualname__})"
 
 
 def wrapper_for(backend: Any, options: Options) -> Backend:
+    """Return the one wrapper for this backend, or backend's name, and these options."""
     if isinstance(backend, str):
         named = wrapper_for(resolve(backend), options)
         named._reference = backend
@@ -117,6 +118,7 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
 
 
 def resolve(name: str) -> object:
+    """Return the backend with this registered name or import path."""
     known = backends.registered_names()
     if name in known:
         return backends.registered(name)

@@ -90,7 +90,7 @@ def wrap(
 
 
 def inputs(gm: fx.GraphModule) -> list[Input]:
-    """One record for each placeholder, in order. Call it inside a backend, wrapped or not."""
+    """Return one record for each placeholder, in order. Call it inside any backend."""
     if not isinstance(gm, fx.GraphModule):
         raise BackendError(
             f"inputs() got a {type(gm).__name__}. Pass the GraphModule that the backend receives."
@@ -100,7 +100,7 @@ def inputs(gm: fx.GraphModule) -> list[Input]:
         return [item for item in noted if item]
     if len(UNCHANGED_GRAPHS.get(gm, ())) == len(noted):
         return list(UNCHANGED_GRAPHS[gm])
-    return [one.record for one in analyse(gm).inputs]
+    return [graph_input.record for graph_input in analyse(gm).inputs]
 
 
 def __getattr__(name: str) -> Backend:

@@ -33,7 +33,7 @@ def record(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     if not seen:
         raise RecordingError(f"{target} was not written, because {_NOTHING}.")
-    file.write(target, file.Recording(tuple(one.graph for one in seen), VERSION))
+    file.write(target, file.Recording(tuple(item.graph for item in seen), VERSION))
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     accepted = (
         list(accept) if isinstance(accept, Iterable) and not isinstance(accept, str) else [accept]
     )
-    if not all(isinstance(one, str) for one in accepted):
+    if not all(isinstance(item, str) for item in accepted):
         raise OptionError(
             f"accept={accept!r} must list names, such as ['weights', 'torch.sym_sum']."
         )
@@ -59,6 +59,6 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
         yield
     if not seen:
         raise AssertionError(f"{Path(path)} cannot be verified, because {_NOTHING}.")
-    if findings := comparing.compare(recording.graphs, [one.graph for one in seen], accepted):
-        places = {one.graph: one.places for one in seen}
+    if findings := comparing.compare(recording.graphs, [item.graph for item in seen], accepted):
+        places = {item.graph: item.places for item in seen}
         raise AssertionError(comparing.message(findings, recording, places, str(path), VERSION))

@@ -10,8 +10,8 @@ from .._base import static
 from .._base.paths import AccessPath, Key
 from .._dynamo.frame import Frame, current_frame
 from .._dynamo.graphs import by_first_use
-from .._dynamo.inputs import GraphInput, describe, is_marked_static, traced_dimensions
-from .._dynamo.modules import Modules
+from .._dynamo.inputs import GraphInput, describe_inputs, is_marked_static, traced_dimensions
+from .._dynamo.modules import Modules, is_sharded
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Locator, is_gradient, size_path
 from .._layers.matching import Matcher
@@ -23,138 +23,154 @@ from .._walk.rules import is_fixed_integer
 from .._walk.values import Loaded
 from .declaration import Declaration
 from .function import TracedFunction
-from .result import AnalysedInput, Analysis, Layers
+from .result import AnalysedInput, Analysis, WalkedFrame
 from .sizes import Size, place_sizes
 
 
 def analyse(gm: fx.GraphModule) -> Analysis:
+    """Return what each of the graph's inputs is, and what it was to torch 2.3."""
     frame = current_frame(gm)
     locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
-    given = describe(gm.graph, locate)
-    layers, walk = None, None
-    if frame and not RELEASE.is_reference:
-        layers, walk = _walk(frame, gm.graph, given, locate)
-    touches = walk.touches if walk else {}
+    inputs = describe_inputs(gm.graph, locate)
+    walked = _walk(frame, gm.graph, inputs, locate) if frame and not RELEASE.is_reference else None
+    realised = walked.walk.realised if walked else {}
 
-    paths = {one.key: one.location.path for one in given if one.location.path}
-    paths |= {key: touch.path for key, touch in touches.items() if touch.path}
-    by_node = {one.node: one for one in given}
+    paths = {given.key: given.location.path for given in inputs if given.location.path}
+    paths |= {key: value.path for key, value in realised.items() if value.path}
+    by_node = {given.node: given for given in inputs}
     by_use = [by_node[node] for node in by_first_use(gm.graph)]
-    sequence = [one.key for one in given] if RELEASE.is_reference else _sequence(by_use, walk)
-    dimensions = traced_dimensions(frame, given, locate)
-    fixed = frozenset(key for key, touch in touches.items() if _had_no_symbol(touch))
+    dimensions = traced_dimensions(frame, inputs, locate)
+    static_keys = frozenset(key for key, value in realised.items() if _had_no_symbol(value))
+    order = [given.key for given in inputs]
     sizes: dict[GraphInput, Size] = {}
-    if dimensions and not RELEASE.is_reference:
-        sizes = place_sizes((key for key in sequence if key not in fixed), given, dimensions)[1]
+    if not RELEASE.is_reference:
+        order = _reference_order(by_use, walked.walk if walked else None)
+        sizes = place_sizes((k for k in order if k not in static_keys), inputs, dimensions).sizes
 
     declaration = Declaration(frame)
-    inputs = {}
-    for one in given:
-        path, size = paths.get(one.key), sizes.get(one)
-        owned = _is_owned(one, touches.get(one.key), layers)
-        spelled = _spelled(one, size, paths, locate, declaration)
-        record = Input(_kind(one, path, owned, declaration), spelled)
-        inputs[one] = AnalysedInput(
-            **vars(one), path=path, owned=owned, record=record, size_name=size and size.name
+    analysed = {}
+    for given in inputs:
+        path, size = paths.get(given.key), sizes.get(given)
+        is_owned = _is_owned(given, walked)
+        text = _path_text(given, size, paths, locate, declaration)
+        analysed[given] = AnalysedInput(
+            **vars(given),
+            path=path,
+            is_owned=is_owned,
+            is_replaced=is_owned and walked is not None and _is_replaced(given, walked.walk),
+            record=Input(_kind(given, path, is_owned, declaration), text),
+            size_name=size.name if size else None,
         )
-    function = _function(gm.graph, frame, declaration, [inputs[one].record for one in by_use])
+    records_by_use = [analysed[given].record for given in by_use]
     return Analysis(
         gm=gm,
-        frame=frame,
         locate=locate,
         declaration=declaration,
-        function=function,
-        inputs=tuple(inputs.values()),
-        sequence=tuple(sequence),
+        function=_traced_function(gm.graph, frame, declaration, records_by_use),
+        inputs=tuple(analysed.values()),
+        reference_order=tuple(order),
         paths=paths,
         dimensions=dimensions,
-        static=fixed,
-        walk=walk,
-        layers=layers,
+        static_keys=static_keys,
+        walked=walked,
     )
 
 
-def _walk(
-    frame: Frame, graph: fx.Graph, given: list[GraphInput], locate: Locator
-) -> tuple[Layers, WalkResult]:
-    """The walk follows all that Dynamo traced, of which `graph` may be a part."""
+def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locator) -> WalkedFrame:
+    """Walk the frame in step with all that Dynamo traced, of which `graph` may be a part."""
     modules = Modules(frame)
-    layers = whole = Layers(modules, find_regions(graph, modules), Matcher(frame, graph, given))
+    regions = all_regions = find_regions(graph, modules)
+    matcher = whole_matcher = Matcher(frame, graph, inputs)
     if graph is not frame.graph:
-        given = describe(frame.graph, locate)
-        matcher = Matcher(frame, frame.graph, given)
-        whole = Layers(modules, find_regions(frame.graph, modules), matcher)
-    walked = [one for one in given if one.role in ("tensor", "array", "int")]
-    nodes = {one.key: one.node for one in walked}
-    movable = frozenset(one.key for one in walked if one.role == "array" or not one.location.owned)
-    return layers, search.walk(Trace(frame, nodes, movable, modules, whole.regions, whole.matcher))
+        inputs = describe_inputs(frame.graph, locate)
+        all_regions = find_regions(frame.graph, modules)
+        whole_matcher = Matcher(frame, frame.graph, inputs)
+    inputs = [given for given in inputs if given.role in ("tensor", "array", "int")]
+    nodes = {given.key: given.node for given in inputs}
+    movable = frozenset(i.key for i in inputs if i.role == "array" or not i.location.is_owned)
+    walk = search.walk(Trace(frame, nodes, movable, modules, all_regions, whole_matcher))
+    return WalkedFrame(frame, walk, modules, regions, matcher)
 
 
-def _sequence(by_use: list[GraphInput], walk: WalkResult | None) -> list[Key]:
-    """The order of the touches. First use places an input that the walk did not touch."""
-    touches = walk.touches if walk else {}
+def _reference_order(by_use: list[GraphInput], walk: WalkResult | None) -> list[Key]:
+    """Return the order in which the walk realised values. Other inputs follow their first use."""
+    realised = walk.realised if walk else {}
     ahead_of: dict[Key, list[Key]] = {}
-    pending: list[Key] = []
-    for one in by_use:
-        if one.key not in touches and one.role != "size":
-            pending.append(one.key)
-        elif one.key in touches and walk and walk.completed:
-            ahead_of[one.key], pending = pending, []
-    return [key for known in touches for key in (*ahead_of.get(known, ()), known)] + pending
+    unseen: list[Key] = []
+    for graph_input in by_use:
+        if graph_input.key not in realised and graph_input.role != "size":
+            unseen.append(graph_input.key)
+        elif graph_input.key in realised and walk and walk.is_complete:
+            ahead_of[graph_input.key], unseen = unseen, []
+    return [key for seen in realised for key in (*ahead_of.get(seen, ()), seen)] + unseen
 
 
-def _had_no_symbol(touch: Loaded) -> bool:
-    if touch.path and type(touch.live) is int:
-        return is_fixed_integer(touch.live, touch.path, touch.owned)
-    return touch.owned and static.home(touch.live) != "numpy"
+def _had_no_symbol(value: Loaded) -> bool:
+    """Tell whether 2.3 took this integer, or this tensor's sizes, for constants."""
+    if value.path and type(value.live) is int:
+        return is_fixed_integer(value.live, value.path, value.is_owned)
+    return value.is_owned and static.module_name(value.live) != "numpy"
 
 
-def _is_owned(one: GraphInput, touch: Loaded | None, layers: Layers | None) -> bool:
-    """Mirrors `VariableBuilder.wrap_tensor`. A NumPy value was an input wherever it came from."""
-    if one.role == "array" or is_gradient(one.source):  # Each training step makes new gradients.
+def _is_owned(graph_input: GraphInput, walked: WalkedFrame | None) -> bool:
+    """Tell whether 2.3 made an attribute or a constant of it. Mirrors its `wrap_tensor`."""
+    # A NumPy value was always an input. So is a gradient, of which each step makes a new one.
+    if graph_input.role == "array" or is_gradient(graph_input.source):
         return False
-    if touch.owned if touch else one.location.owned:
+    realised = walked.walk.realised.get(graph_input.key) if walked else None
+    if realised.is_owned if realised else graph_input.location.is_owned:
         return True
-    if one.role != "tensor" or one.location.owned or not layers or not is_marked_static(one.value):
+    if graph_input.role != "tensor" or graph_input.location.is_owned or walked is None:
         return False
     # Dynamo has since taken to marking any tensor that it has met on a module.
-    return not layers.modules.holds(one.value)
+    return is_marked_static(graph_input.value) and not walked.modules.has_tensor(graph_input.value)
 
 
-def _kind(one: GraphInput, path: AccessPath | None, owned: bool, declared: Declaration) -> Kind:
-    if one.role == "size":
+def _is_replaced(weight: GraphInput, walk: WalkResult) -> bool:
+    is_weight = weight.role == "tensor" and weight.location.path is not None
+    return is_weight and (
+        weight.key in walk.changed or is_sharded(weight.location.outermost_module)
+    )
+
+
+def _kind(
+    graph_input: GraphInput, path: AccessPath | None, is_owned: bool, declaration: Declaration
+) -> Kind:
+    if graph_input.role == "size":
         return "size"
-    if path is None or one.role == "other":
+    if path is None or graph_input.role == "other":
         return "other"
-    if one.role in ("int", "float"):
+    if graph_input.role in ("int", "float"):
         return "scalar"
-    if owned or (one.location.owned and str(path) == str(one.location.path)):
+    if is_owned or (graph_input.location.is_owned and str(path) == str(graph_input.location.path)):
         return "weight"
-    if declared.is_argument(path):
+    if declaration.is_argument(path):
         return "argument"
     return "global" if path.chain()[0].step == "global" else "other"
 
 
-def _spelled(
-    one: GraphInput,
+def _path_text(
+    graph_input: GraphInput,
     size: Size | None,
     paths: Mapping[Key, AccessPath],
     locate: Locator,
-    declared: Declaration,
+    declaration: Declaration,
 ) -> str:
-    path = paths.get(one.key)
-    if one.role == "size" and one.source is not None:
-        holder, what, axis = locate.dimension(one.source)
+    """Return the expression that gives an input's value, as the user would write it."""
+    path = paths.get(graph_input.key)
+    if graph_input.role == "size" and graph_input.source is not None:
+        tensor, kind, axis = locate.dimension(graph_input.source)
         if size:
-            holder, what, axis = paths.get(size.holder, holder), *size.dimension[:2]
-        path = size_path(holder and declared.rebase(holder), what, axis)
-    return str(declared.rebase(path)) if path else one.node.name
+            tensor = paths.get(size.tensor_key, tensor)
+            kind, axis = size.dimension.kind, size.dimension.axis
+        path = size_path(tensor and declaration.declared_path(tensor), kind, axis)
+    return str(declaration.declared_path(path)) if path else graph_input.node.name
 
 
-def _function(
-    graph: fx.Graph, frame: Frame | None, declared: Declaration, by_use: list[Input]
+def _traced_function(
+    graph: fx.Graph, frame: Frame | None, declaration: Declaration, by_use: list[Input]
 ) -> TracedFunction:
-    code, function = declared.code, declared.function
+    code, function = declaration.code, declaration.function
     if frame is None or code is None:
         return TracedFunction.guessed(graph)
     tensors = tensor_paths(by_use)
@@ -163,7 +179,7 @@ def _function(
         code.co_filename,
         code.co_firstlineno,
         code.co_name,
-        static.home(function) if function else str(frame.globals.get("__name__", "")),
-        frame.written_code is not frame.code,
-        tuple(record.path for record in by_use if record.path in tensors),
+        static.module_name(function) if function else str(frame.globals.get("__name__", "")),
+        is_resumed=frame.written_code is not frame.code,
+        first_use=tuple(record.path for record in by_use if record.path in tensors),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
+from typing import NamedTuple
 
 from torch import nn
 
@@ -12,52 +13,64 @@ from .._base.paths import AccessPath, local_path
 from .._dynamo.frame import Frame, has_source_file
 
 
+class _Member(NamedTuple):
+    """An item or attribute, and its place in its container."""
+
+    position: int
+    value: object
+
+
 class Declaration:
+    """Translates paths from the traced frame's variables to those that the user declared.
+
+    They differ where the frame is a wrapper that passes on `*args` and `**kwargs`.
+    """
+
     def __init__(self, frame: Frame | None) -> None:
         self._frame = frame
-        self._members: dict[AccessPath, dict[object, tuple[int, object]]] = {}
+        self._members: dict[AccessPath, dict[object, _Member]] = {}
         # The compiled callable, where the frame is Dynamo's wrapper around it.
         self.target = frame.forwards_to if frame else None
-        self._outer = frame.outer_arguments() if frame else None
+        self._wrapper_arguments = frame.outer_arguments() if frame else None
         self.code = frame.written_code if frame else None
         # The declared function, where the frame only passes `*args` and `**kwargs` on to it.
         self.function = _forwarded_to(frame) if frame else None
         if self.code and self.function:
-            self._passed = inspect.getargs(self.code)
+            self._wrapper_parameters = inspect.getargs(self.code)
             is_bound = self.target is not None and type(self.target) is not types.FunctionType
-            self._skipped = self.code.co_argcount + is_bound
+            self._bound_count = self.code.co_argcount + is_bound
             self.code = self.function.__code__
         self._ranks = {name: rank for rank, name in enumerate(_variables(self.code))}
         variables = frame.locals if frame and not self.function else {}
         self._first_names = {id(variables[n]): n for n in reversed(self._ranks) if n in variables}
 
-    def rebase(self, path: AccessPath) -> AccessPath:
-        """The path from the declared function's variables: `args[0]` of a module is `input`."""
+    def declared_path(self, path: AccessPath) -> AccessPath:
+        """Return the path from the declared variables: a module's `args[0]` is `input`."""
         if self.function is None:
             return path
         if path.base is None:
             is_module = path == local_path("fn") and static.is_a(self.target, nn.Module)
             return local_path("self") if is_module else path
-        if path.base == local_path(self._passed.varargs):
+        if path.base == local_path(self._wrapper_parameters.varargs):
             declared = inspect.getargs(self.function.__code__)
-            positional = declared.args[self._skipped : self.function.__code__.co_argcount]
+            positional = declared.args[self._bound_count : self.function.__code__.co_argcount]
             if path.key < len(positional):
                 return local_path(positional[path.key])
             return AccessPath(
                 local_path(declared.varargs or "args"), "item", path.key - len(positional)
             )
-        if path.base == local_path(self._passed.varkw) and path.key in self._ranks:
+        if path.base == local_path(self._wrapper_parameters.varkw) and path.key in self._ranks:
             return local_path(path.key)
-        return path._replace(base=self.rebase(path.base))
+        return path._replace(base=self.declared_path(path.base))
 
-    def naming(self, path: AccessPath) -> AccessPath:
-        """The path from which 2.3 made a name.
+    def naming_path(self, path: AccessPath) -> AccessPath:
+        """Return the path from which 2.3 made a name.
 
         It traced a function with a source file directly, and a module whose `forward` is the
         user's. Anything else it traced through a wrapper, which had `args` and `kwargs`.
         """
-        if self._outer is not None:
-            return self._through_wrapper(path, len(self._outer))
+        if self._wrapper_arguments is not None and self.code is not None:
+            return _through_wrapper(path, self.code, len(self._wrapper_arguments))
         if static.is_a(self.target, nn.Module):
             forward = static.class_attribute(type(self.target), "forward")
             is_direct = forward is nn.Module.forward or not static.from_torch(forward)
@@ -65,60 +78,64 @@ class Declaration:
             is_function = type(self.target) is types.FunctionType and self.target is self.function
             is_direct = is_function and not static.from_torch(self.target)
             is_direct = is_direct and self.function is not None and has_source_file(self.function)
-        return self.rebase(path) if is_direct else path
-
-    def _through_wrapper(self, path: AccessPath, positional: int) -> AccessPath:
-        if path.base is not None:
-            return path._replace(base=self._through_wrapper(path.base, positional))
-        assert self.code is not None
-        declared, count = inspect.getargs(self.code), self.code.co_argcount
-        if path.step != "local" or path.key not in declared.args:
-            return path
-        if declared.args.index(path.key) < min(positional, count):
-            return AccessPath(local_path("args"), "item", declared.args.index(path.key))
-        return AccessPath(local_path("kwargs"), "item", path.key)
+        return self.declared_path(path) if is_direct else path
 
     def is_argument(self, path: AccessPath) -> bool:
-        """It comes from a parameter, or from a variable that was live at a graph break."""
-        root = self.rebase(path).chain()[0]
+        """Tell whether it starts at a parameter, or a variable live at a graph break."""
+        root = self.declared_path(path).chain()[0]
         enclosed = self._frame.code.co_freevars if self._frame else ()
         return root.step == "local" and (root.key in self._ranks or root.key not in enclosed)
 
-    def earliest(self, path: AccessPath, tensor: object) -> AccessPath:
-        """A tensor that is passed twice is one input. It counts as the first parameter."""
+    def first_parameter(self, path: AccessPath, tensor: object) -> AccessPath:
+        """Return the path of the first parameter that is this tensor, or `path`."""
         return (
             local_path(self._first_names[id(tensor)]) if id(tensor) in self._first_names else path
         )
 
     def rank(self, path: AccessPath) -> tuple[int, int, str, list[tuple[int, str]]]:
-        """Parameters, other variables, closure variables and globals. Items keep their order."""
-        root, *steps = self.rebase(path).chain()
+        """Return a key that sorts parameters, other variables, closures, then globals."""
+        root, *steps = self.declared_path(path).chain()
         group = 0 if self.is_argument(path) else 1 if root.step == "local" else 2
         declared = self._ranks.get(root.key, len(self._ranks)) if group == 0 else 0
-        own_steps = path.chain()[-len(steps) :] if steps else []
-        positions = [(self._member(step)[0], str(step.plain_key)) for step in own_steps]
+        given_steps = path.chain()[-len(steps) :] if steps else []
+        positions = [(self._member(step).position, str(step.plain_key)) for step in given_steps]
         return group, declared, root.key, positions
 
-    def _member(self, path: AccessPath) -> tuple[int, object]:
-        """The place of the path's last step in its container, and the value there."""
+    def _member(self, path: AccessPath) -> _Member:
+        """Return the value at a path, and its place in its container."""
         if path.base is None:
             frame = self._frame
             scope = {} if frame is None else frame.locals if path.step == "local" else frame.globals
-            return 0, scope.get(path.key)
+            return _Member(0, scope.get(path.key))
         if path.base not in self._members:
-            holder = self._member(path.base)[1]
-            own = static.instance_dict(holder)
-            stores = [*(own.get(name, {}) for name in static.MODULE_STORES), own]
+            container = self._member(path.base).value
+            attributes = static.instance_dict(container)
+            stores = [*(attributes.get(name, {}) for name in static.MODULE_STORES), attributes]
             items = [
-                *static.entries(holder),
+                *static.entries(container),
                 *(item for store in stores for item in store.items()),
             ]
-            self._members[path.base] = {key: (n, value) for n, (key, value) in enumerate(items)}
+            self._members[path.base] = {
+                key: _Member(n, value) for n, (key, value) in enumerate(items)
+            }
         members, key = self._members[path.base], path.plain_key
-        return members.get(key) or members.get(str(key), (0, None))
+        return members.get(key) or members.get(str(key), _Member(0, None))
+
+
+def _through_wrapper(path: AccessPath, code: types.CodeType, positional: int) -> AccessPath:
+    """Return the path as seen from a wrapper that got so many of the arguments by position."""
+    if path.base is not None:
+        return path._replace(base=_through_wrapper(path.base, code, positional))
+    parameters = inspect.getargs(code).args
+    if path.step != "local" or path.key not in parameters:
+        return path
+    if parameters.index(path.key) < min(positional, code.co_argcount):
+        return AccessPath(local_path("args"), "item", parameters.index(path.key))
+    return AccessPath(local_path("kwargs"), "item", path.key)
 
 
 def _forwarded_to(frame: Frame) -> types.FunctionType | None:
+    """Return the function that the frame only passes its arguments on to, if any."""
     if frame.forwards_to is not None:
         return next(reversed(_decorations(frame.forwards_to)), None)
     code = frame.written_code
@@ -131,7 +148,7 @@ def _forwarded_to(frame: Frame) -> types.FunctionType | None:
 
 
 def _decorations(target: object) -> list[types.FunctionType]:
-    """The function behind a module, method or callable object, then each that it `wraps`."""
+    """Return the function behind a callable, and then each function that it `wraps`."""
     if type(target) is types.MethodType:
         is_call = static.is_a(target.__self__, nn.Module) and static.from_torch(target.__func__)
         target = target.__self__ if is_call else target.__func__
@@ -147,7 +164,7 @@ def _decorations(target: object) -> list[types.FunctionType]:
 
 
 def _variables(code: types.CodeType | None) -> list[str]:
-    """The parameters in declared order, then the other variables by name."""
+    """Return the parameters in declared order, then the other variables by name."""
     if code is None:
         return []
     arguments = inspect.getargs(code)

@@ -25,17 +25,21 @@ class TracedFunction:
 
     @classmethod
     def guessed(cls, graph: fx.Graph) -> TracedFunction:
-        """From the graph alone, for when Dynamo's frame cannot be read."""
+        """Return what the graph alone tells, for when Dynamo's frame cannot be read."""
         trace = next((node.stack_trace for node in graph.nodes if node.stack_trace), "")
-        if found := re.search(r'File "(.*)", line (\d+), in (.*)', trace):
-            return cls(None, found[1], int(found[2]), found[3])
+        if place := re.search(r'File "(.*)", line (\d+), in (.*)', trace):
+            return cls(None, place[1], int(place[2]), place[3])
         return cls(None, "?", 0, "<unknown>")
 
     @functools.cached_property
     def name(self) -> str:
-        """The qualified name, which is the same on every release and Python."""
+        """Return the qualified name, which is the same on every release and Python."""
         name = getattr(self.code, "co_qualname", self.bare_name)
         if self.code and sys.version_info < (3, 11):  # Only the function has it there.
-            owners = (one for one in gc.get_referrers(self.code) if type(one) is types.FunctionType)
-            name = next((function.__qualname__ for function in owners), name)
+            functions = (
+                referrer
+                for referrer in gc.get_referrers(self.code)
+                if type(referrer) is types.FunctionType
+            )
+            name = next((function.__qualname__ for function in functions), name)
         return f"{name} (resumed)" if self.is_resumed else name

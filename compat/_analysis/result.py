@@ -26,17 +26,22 @@ class AnalysedInput(GraphInput):
     # The way by which 2.3 first reached it.
     path: AccessPath | None
     # 2.3 did not pass it, because it belongs to a module or has a static address.
-    owned: bool
+    is_owned: bool
+    # It is owned, and the compiled code or FSDP puts another tensor in its place at each call.
+    is_replaced: bool
     record: Input
     # For a size, its name on 2.3.
     size_name: str | None
 
 
 @dataclass(frozen=True)
-class Layers:
-    """The inlined layers of a graph, and the means to find their calls."""
+class WalkedFrame:
+    """Dynamo's frame, and what following its bytecode has shown."""
 
+    frame: Frame
+    walk: WalkResult
     modules: Modules
+    # The nodes of each inlined layer, and the means to find its call.
     regions: list[Region]
     matcher: Matcher
 
@@ -44,26 +49,25 @@ class Layers:
 @dataclass(frozen=True)
 class Analysis:
     gm: fx.GraphModule
-    frame: Frame | None
     locate: Locator
     declaration: Declaration
     function: TracedFunction
     inputs: tuple[AnalysedInput, ...]
-    # Every value in the order that 2.3 met it, and the way by which it did.
-    sequence: tuple[Key, ...]
+    # Every value in the order in which 2.3 met it, and the way by which it did.
+    reference_order: tuple[Key, ...]
     paths: Mapping[Key, AccessPath]
     # The symbols of each tensor and integer, and those of them that had none on 2.3.
     dimensions: Mapping[Key, list[Dimension]]
-    static: frozenset[Key]
-    # Both are None where Dynamo's own graph is 2.3's, or there is no frame to walk.
-    walk: WalkResult | None
-    layers: Layers | None
+    static_keys: frozenset[Key]
+    # None on torch 2.3, and where Dynamo is not the caller.
+    walked: WalkedFrame | None
 
     @property
     def is_whole(self) -> bool:
-        """It is the graph that the walk followed, not a part or a copy of that."""
-        return self.frame is not None and self.frame.graph is self.gm.graph
+        """Tell whether it is the graph that the walk followed, and no part or copy of that."""
+        return self.walked is not None and self.walked.frame.graph is self.gm.graph
 
     @property
-    def can_guard(self) -> bool:
-        return bool(self.frame and self.frame.output and self.walk)
+    def guardable(self) -> WalkedFrame | None:
+        """Return `walked` if Dynamo can still be given guards, as it cannot under `aot_compile`."""
+        return self.walked if self.walked and self.walked.frame.output else None

@@ -7,32 +7,44 @@ from typing import Any, Literal, NamedTuple
 from . import static
 
 # 2.3 named the members of module containers by how they were reached: "child" by calling a
-# Sequential, "entry" by index or loop, and "sliced" from a slice, with the key
-# (index, the slice's text, index in it). A "field" is a named tuple's, with the key (index, name).
+# Sequential, "entry" by index or loop, and "sliced" from a slice. A "field" is a named tuple's.
 Step = Literal["local", "global", "attr", "item", "field", "child", "entry", "sliced"]
 IMPORTED = "__import_"
 
 
+class FieldKey(NamedTuple):
+    position: int
+    name: str
+
+
+class SliceKey(NamedTuple):
+    position: int
+    slice_text: str
+    position_in_slice: int
+
+
 class AccessPath(NamedTuple):
+    """A variable, or one step from another path, such as an attribute or an item."""
+
     base: AccessPath | None
     step: Step
     key: Any
 
     @property
     def plain_key(self) -> object:
-        return self.key[0] if self.step in ("field", "sliced") else self.key
+        return self.key.position if self.step in ("field", "sliced") else self.key
 
     def chain(self) -> list[AccessPath]:
-        """Every prefix of the path, shortest first."""
+        """Return every prefix of the path, shortest first."""
         return [*self.base.chain(), self] if self.base else [self]
 
     def source(self) -> str:
-        """torch 2.3's spelling, from which it made its names: `L['self'].fc`."""
+        """Return torch 2.3's spelling, from which it made its names: `L['self'].fc`."""
         if self.base is None:
             return f"{self.step[0].upper()}[{self.key!r}]"
         base = self.base.source()
         if self.step == "sliced":
-            return f"{base}[{self.key[1]}][{self.key[2]}]"
+            return f"{base}[{self.key.slice_text}][{self.key.position_in_slice}]"
         if self.step not in ("attr", "child"):
             return f"{base}[{self.plain_key!r}]"
         return f"{base}.{self.key}" if self.key.isidentifier() else f"getattr({base}, {self.key!r})"
@@ -44,7 +56,7 @@ class AccessPath(NamedTuple):
                 return name.removeprefix(IMPORTED).replace("_dot_", ".")
             return f"<{name[3:]}>" if name.startswith("___stack") else name
         if self.step == "field":
-            return f"{self.base}.{self.key[1]}"
+            return f"{self.base}.{self.key.name}"
         if self.step not in ("attr", "child"):
             return f"{self.base}[{self.plain_key!r}]"
         if self.key.isidentifier():
@@ -53,7 +65,7 @@ class AccessPath(NamedTuple):
 
 
 class NumberKey(NamedTuple):
-    """Equal numbers are one object, so a number is known by its path."""
+    """Identifies a number by its path, since equal numbers are one object."""
 
     path: str
 
@@ -71,9 +83,10 @@ def attribute_path(base: AccessPath | None, name: str) -> AccessPath | None:
 
 
 def item_path(base: AccessPath, container: object, key: object) -> AccessPath:
+    """Return the path of an item, as a field or an attribute where the container has those."""
     fields = static.field_names(type(container))
     if fields and type(key) is int and key < len(fields):
-        return AccessPath(base, "field", (key, fields[key]))
+        return AccessPath(base, "field", FieldKey(key, fields[key]))
     if type(key) is str and key in static.output_fields(container):
         return AccessPath(base, "attr", key)
     # The path is printed, and printing an arbitrary key would run its `__repr__`.

@@ -16,16 +16,17 @@ _namespace = type.__dict__["__dict__"].__get__
 
 
 def is_a(value: object, *classes: type) -> bool:
-    """`isinstance`, for classes of Python's and torch's own."""
+    """Tell whether the value is an instance of one of these classes, by its real type."""
     return issubclass(type(value), classes)
 
 
 def inherits(cls: type, *classes: type) -> bool:
+    """Tell whether `cls` is a subclass of one of these, without asking a metaclass."""
     return any(type.__subclasscheck__(base, cls) for base in classes)
 
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
-    """The raw entry for `name` in the class or its bases, starting behind `after` if given."""
+    """Return the raw entry for `name` in the class or its bases, behind `after` if given."""
     for base in _mro(cls):
         if after is not None:
             after = None if base is after else after
@@ -40,14 +41,14 @@ def instance_dict(value: object) -> Mapping[str, Any]:
 
 
 def stored(value: object, name: str) -> Any:
-    """What the object itself holds under `name`: in its dict, a slot or a module's stores."""
-    own = instance_dict(value)
-    if name in own:
-        return own[name]
+    """Return what the object has under `name` in its dict, a slot or a module's stores."""
+    attributes = instance_dict(value)
+    if name in attributes:
+        return attributes[name]
     for store in MODULE_STORES:
-        held: Any = own.get(store)
-        if is_a(held, dict) and dict.__contains__(held, name):
-            return dict.__getitem__(held, name)
+        members: Any = attributes.get(store)
+        if is_a(members, dict) and dict.__contains__(members, name):
+            return dict.__getitem__(members, name)
     slot = class_attribute(type(value), name)
     if type(slot) in SLOTS:
         try:
@@ -58,7 +59,7 @@ def stored(value: object, name: str) -> Any:
 
 
 def entries(value: Any) -> list[tuple[Any, Any]]:
-    """The keys or indices of a built-in container, or of a subclass of one, with its items."""
+    """Return the keys or indices of a built-in container, or a subclass of one, with its items."""
     if is_a(value, collections.OrderedDict):
         return list(collections.OrderedDict.items(value))
     if is_a(value, dict):
@@ -70,21 +71,21 @@ def entries(value: Any) -> list[tuple[Any, Any]]:
 
 
 def field_names(cls: type) -> tuple[str, ...]:
-    """The fields of a named tuple or of one of torch's return types."""
+    """Return the fields of a named tuple or of one of torch's return types."""
     names = class_attribute(cls, "__match_args__") if inherits(cls, tuple) else ()
     return names if type(names) is tuple else ()
 
 
 def output_fields(value: object) -> list[str]:
-    """The fields of a dataclass that is also a dict, as the outputs of transformers' models are."""
+    """Return the fields of a dataclass that is also a dict, as transformers' outputs are."""
     if not is_a(value, dict):
         return []
     fields = class_attribute(type(value), "__dataclass_fields__")
     return [] if fields is MISSING else list(fields)
 
 
-def home(value: Any) -> str:
-    """The name of the Python module that defines a class or function, or an object's class."""
+def module_name(value: Any) -> str:
+    """Return the Python module that defines a class or function, or an object's class."""
     if type(value) in (types.FunctionType, types.BuiltinFunctionType):
         name = value.__module__
     else:
@@ -93,4 +94,4 @@ def home(value: Any) -> str:
 
 
 def from_torch(value: object) -> bool:
-    return home(value).partition(".")[0] == "torch"
+    return module_name(value).partition(".")[0] == "torch"

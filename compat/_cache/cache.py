@@ -20,7 +20,7 @@ from .._dynamo.backends import Code
 from .._dynamo.fakes import any_fake, is_being_traced
 from .._dynamo.modules import has_global_hooks
 from .._dynamo.saved_inputs import SavedInputs
-from .._plan.problems import Problem, our_fault
+from .._problems import Problem, our_fault
 from .._rewrite import adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import Rebuilt, rebuild
@@ -63,7 +63,10 @@ class SpecialisationCache:
     def start(self, model: Model, rebuilt: Rebuilt, code: Code) -> Code:
         """Keep the backend's code for the traced model. Return the function that Dynamo calls."""
         first = self._add(model)
-        first.codes[()], first.layer_copies = graphs.ready(code), rebuilt.layer_copies
+        first.codes[()], first.layer_copies = (
+            graphs.without_lazy_forward(code),
+            rebuilt.layer_copies,
+        )
         self._first = weakref.ref(first)
         fast_path, run = self._store.fast_paths.get, self._run
         if not self._layout.weights:
@@ -94,12 +97,14 @@ class SpecialisationCache:
         watch = hooks.Watch(self._trace.finder.landmark_ids, has_user_code or bool(released))
         return Specialisation(self._store, key, layout, model, problems, watch)
 
-    def _code(self, entry: Specialisation, model: Model, args: Sequence[Any]) -> Code | None:
+    def _code(
+        self, specialisation: Specialisation, model: Model, args: Sequence[Any]
+    ) -> Code | None:
         """Return the backend's code for this call, which Dynamo compiles if need be. Or None."""
-        if (code := entry.codes.get(entry.guarded_values(args))) is not None:
+        if (code := specialisation.codes.get(specialisation.guarded_values(args))) is not None:
             return code
-        if entry.layout.floats != self._layout.floats and not self._trace.takes_floats:
-            self._report(entry.problems)
+        if specialisation.layout.floats != self._layout.floats and not self._trace.takes_floats:
+            self._report(specialisation.problems)
             return None
         if is_being_traced():
             self._report_no_backend(_BEING_TRACED)
@@ -107,33 +112,39 @@ class SpecialisationCache:
         obstacle = None
         if backends.is_capturing_cuda_graph():
             obstacle = _CAPTURING
-        elif entry.layout.layers and has_global_hooks():
+        elif specialisation.layout.layers and has_global_hooks():
             obstacle = _GLOBAL_HOOK
-        compile_ = None if obstacle else functools.partial(self._compile, entry, model)
+        compile_ = None if obstacle else functools.partial(self._compile, specialisation, model)
         with stub.COMPILE_LOCK:
-            entry.stub = entry.stub or stub.Stub(self._trace.settings, self._trace.inputs)
-            code = entry.stub.select(args, model.locate.variables, compile_)
+            specialisation.stub = specialisation.stub or stub.Stub(
+                self._trace.settings, self._trace.inputs
+            )
+            code = specialisation.stub.select(args, model.locate.variables, compile_)
         if code is not None:
-            entry.remember(args, graphs.ready(code))
-        elif entry.stub.error:
-            self._report_no_backend(f"the backend raised {entry.stub.error} for this model")
+            specialisation.remember(args, graphs.without_lazy_forward(code))
+        elif specialisation.stub.error:
+            self._report_no_backend(
+                f"the backend raised {specialisation.stub.error} for this model"
+            )
         elif not stub.follows_a_stance():
             self._report_no_backend(obstacle or _DECLINED)
         return code
 
-    def _compile(self, entry: Specialisation, model: Model, renew: stub.Renew) -> Code | None:
+    def _compile(
+        self, specialisation: Specialisation, model: Model, renew: stub.Renew
+    ) -> Code | None:
         """Call the backend on a new graph. Dynamo calls this, while it compiles the stub."""
-        self._report(entry.problems)
-        state = entry.layout.held_part_of(model.state)
+        self._report(specialisation.problems)
+        state = specialisation.layout.held_part_of(model.state)
         try:
-            graph, layer_copies = rebuild(self._trace.gm, entry.layout, state)
-            examples = renew(graph, entry.layout.positions)
+            graph, layer_copies = rebuild(self._trace.gm, specialisation.layout, state)
+            examples = renew(graph, specialisation.layout.positions)
         except Exception as error:
             logging.getLogger("compat").debug("a further graph cannot be built", exc_info=True)
             self._report([our_fault("the graph for this model", error, is_strict=False)])
             return None
-        entry.layer_copies += layer_copies
-        return self._backend(graph, examples, entry.layout, state)
+        specialisation.layer_copies += layer_copies
+        return self._backend(graph, examples, specialisation.layout, state)
 
     def _report(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
@@ -155,56 +166,58 @@ class SpecialisationCache:
             if backends.is_verifying():
                 return first.rehearse(args)
         model = self._trace.finder.model(args)
-        entry = self._find(model)
-        if entry is None:
+        specialisation = self._find(model)
+        if specialisation is None:
             with stub.COMPILE_LOCK:
-                entry = self._find(model) or self._add(model)
-        entry.watch.note_hooks(model.hooked_layers.values())
-        if not model.hooked_layers.keys() <= entry.layout.layers.keys() & (
+                specialisation = self._find(model) or self._add(model)
+        specialisation.watch.note_hooks(model.hooked_layers.values())
+        if not model.hooked_layers.keys() <= specialisation.layout.layers.keys() & (
             self._called_layers or ()
         ):
             self._report_no_backend(_HOOKED)
             return self._run_without_backend(model, args)
-        code = self._code(entry, model, args)
+        code = self._code(specialisation, model, args)
         if code is None:
             return self._run_without_backend(model, args)
-        run = functools.partial(code, *entry.layout.pick(args))
+        run = functools.partial(code, *specialisation.layout.pick(args))
         if model.hooked_layers:
-            return hooks.run_with_layers(run, entry.layer_copies, model.hooked_layers)
+            return hooks.run_with_layers(run, specialisation.layer_copies, model.hooked_layers)
         if self._called_layers is None:
             self._called_layers = set()
-            return hooks.run_noting_calls(run, entry.layer_copies, self._called_layers)
-        self._open_fast_path(entry, model)
+            return hooks.run_noting_calls(run, specialisation.layer_copies, self._called_layers)
+        self._open_fast_path(specialisation, model)
         return run()
 
     def _run_without_backend(self, model: Model, args: Sequence[Any]) -> object:
         if not model.hooked_layers:
             return self._trace.gm.forward(*args)
-        entry = self._find(model)
-        is_whole = entry is not None and not entry.key.released
-        uncompiled = (entry and entry.uncompiled) or rebuild(
+        specialisation = self._find(model)
+        is_whole = specialisation is not None and not specialisation.key.released
+        uncompiled = (specialisation and specialisation.uncompiled) or rebuild(
             self._trace.gm, self._layout, model.state
         )
-        if entry and is_whole:
-            entry.uncompiled = uncompiled
+        if specialisation and is_whole:
+            specialisation.uncompiled = uncompiled
         run = functools.partial(uncompiled.gm.forward, *self._layout.pick(args))
         return hooks.run_with_layers(run, uncompiled.layer_copies, model.hooked_layers)
 
-    def _open_fast_path(self, entry: Specialisation, model: Model) -> None:
+    def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:
         """Send the next calls that have the same first weight straight to this specialisation."""
-        if next(iter(self._layout.weights), None) in entry.key.released:
+        if next(iter(self._layout.weights), None) in specialisation.key.released:
             return
         layers = [
             layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
         ]
-        entry.watch.renew(model.landmark_ids, layers)
-        if entry.fast_path is None:
-            entry.fast_path = adapter.checking_adapter(
-                entry.layout,
-                entry.layout.held_part_of(model.state),
-                entry.watch.has_changed if self._layout.layers or entry.key.released else None,
-                entry.codes.get(()),
-                entry.remembered_code,
+        specialisation.watch.renew(model.landmark_ids, layers)
+        if specialisation.fast_path is None:
+            specialisation.fast_path = adapter.checking_adapter(
+                specialisation.layout,
+                specialisation.layout.held_part_of(model.state),
+                specialisation.watch.has_changed
+                if self._layout.layers or specialisation.key.released
+                else None,
+                specialisation.codes.get(()),
+                specialisation.remembered_code,
                 self._run,
             )
-        self._store.fast_paths[entry.first_weight_id] = entry.fast_path
+        self._store.fast_paths[specialisation.first_weight_id] = specialisation.fast_path

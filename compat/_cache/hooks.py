@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._dynamo import modules
 from .._dynamo.fakes import is_being_traced
+from .._rewrite.rebuild import LayerCopy
 
 # For the call under way: by the id of a layer's copy, what to call in its place.
 _targets: contextvars.ContextVar[Mapping[int, Callable[..., Any]]]
@@ -24,7 +25,7 @@ class Watch:
     """Tells cheaply that a call still has the layers that were last seen to have no hook."""
 
     def __init__(self, landmark_ids: Callable[[], Sequence[int]], is_in_key: bool) -> None:
-        """`is_in_key` says that the code also depends on those objects for other reasons."""
+        """Start with nothing known. `is_in_key` says that the code depends on those objects."""
         self._read_landmark_ids, self._is_in_key = landmark_ids, is_in_key
         self._landmark_ids: Sequence[int] = ()
         self._registrations = -1
@@ -45,6 +46,7 @@ class Watch:
         self._landmark_ids, self._registrations = landmark_ids, RemovableHandle.next_id
 
     def has_changed(self) -> bool:
+        """Tell whether the running call may have other layers, or a hook."""
         try:
             # Some libraries add a hook without registering it.
             if RemovableHandle.next_id != self._registrations or any(self._hook_stores):
@@ -63,7 +65,7 @@ def _stores(layers: Iterable[nn.Module]) -> list[object]:
 
 def run_with_layers(
     run: Callable[[], object],
-    copies: Iterable[tuple[int, nn.Module]],
+    copies: Iterable[LayerCopy],
     layers: Mapping[int, Callable[..., Any]],
 ) -> object:
     """Call `run`, and in it each of the `layers` where the copy with the same key is called."""
@@ -80,7 +82,7 @@ def run_with_layers(
 
 
 def run_noting_calls(
-    run: Callable[[], object], copies: Sequence[tuple[int, nn.Module]], called: set[int]
+    run: Callable[[], object], copies: Sequence[LayerCopy], called: set[int]
 ) -> object:
     """Call `run`, and add to `called` the key of each layer copy that it calls."""
     noted: set[int] = set()
@@ -90,7 +92,7 @@ def run_noting_calls(
         return modules.call_unintercepted(layer_copy, *args, **kwargs)
 
     try:
-        return run_with_layers(run, copies, {c[0]: functools.partial(note, *c) for c in copies})
+        return run_with_layers(run, copies, {c.key: functools.partial(note, *c) for c in copies})
     finally:
         for _, layer_copy in copies:
             modules.intercept_calls(layer_copy, None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._plan.problems import Problem
+from .._problems import Problem
 from .._rewrite.layout import Layout, Part
 from .model import Model, identities, is_temporary
 
@@ -83,5 +83,5 @@ class Limits:
         return Problem(
             f"{self._layout.inputs[part].path} stays an input, because it keeps being replaced by "
             "another tensor. Update it in place, or pass weights='inputs'",
-            is_strict=model.locate(self._layout.weights[part]).owned,
+            is_strict=model.locate(self._layout.weights[part]).is_owned,
         )

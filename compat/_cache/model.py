@@ -13,7 +13,7 @@ from .._base import static
 from .._dynamo import modules
 from .._dynamo.frame import FrameFinder
 from .._dynamo.sources import Locator, Source, follower
-from .._rewrite.draft import ModelState
+from .._rewrite.editor import ModelState
 from .._rewrite.layout import Layout, Part
 
 # The compiled function is not the caller, or a guard filter has let another kind of model through.
@@ -90,13 +90,13 @@ class ModelFinder:
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:
     """Return what tells each part of a model from another model's: an id, or a float's value."""
-    found: dict[Part, object] = {name: id(weight) for name, weight in state.weights.items()}
+    by_part: dict[Part, object] = {name: id(weight) for name, weight in state.weights.items()}
     # As text, 0.0 differs from -0.0 and nan equals itself.
-    found.update({name: str(value) for name, value in state.floats.items()})
+    by_part.update({name: str(value) for name, value in state.floats.items()})
     for key, layer in layout.layers.items():
         if layer.has_user_code:  # Of any other layer, Dynamo guards all that its copy uses.
-            found[key] = id(state.layers.get(key))
-    return found
+            by_part[key] = id(state.layers.get(key))
+    return by_part
 
 
 def is_temporary(owner: Any) -> bool:

@@ -15,15 +15,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from .._base import static
 from .._dynamo.backends import Code
 from .._dynamo.stub import Stub
-from .._plan.problems import Problem
+from .._problems import Problem
 from .._rewrite.adapter import Adapter
 from .._rewrite.layout import Layout, Part
-from .._rewrite.rebuild import Rebuilt
+from .._rewrite.rebuild import LayerCopy, Rebuilt
 from .hooks import Watch
 from .model import Model, is_temporary
 
@@ -72,11 +72,11 @@ class Specialisation:
         self.fast_path: Adapter | None = None
         self.watch = watch
         self.uncompiled: Rebuilt | None = None
-        self.layer_copies: tuple[tuple[int, nn.Module], ...] = ()
+        self.layer_copies: tuple[LayerCopy, ...] = ()
 
         locations = [model.locate(source) for source in layout.weights.values()]
         self._places = [location.weak_place() for location in locations]
-        needed: list[object] = [location.holder for location in locations]
+        needed: list[object] = [location.nearest_module for location in locations]
         needed += [
             model.owners.get(p) for p in key.released if not is_temporary(model.owners.get(p))
         ]

@@ -28,6 +28,7 @@ def registered_names() -> list[str]:
 
 
 def registered(name: str) -> object:
+    """Return the backend that is registered under this name."""
     if name == "inductor":
         return INDUCTOR
     try:
@@ -39,25 +40,30 @@ def registered(name: str) -> object:
 
 
 class _Inductor:
-    """Inductor as `torch.compile` runs it. The registered function knows no `mode`."""
+    """Runs inductor as `torch.compile` does. The registered function knows no `mode`."""
 
     __name__ = compiler_name = "inductor"
 
     def __init__(self) -> None:
         # One of torch's own wrappers for each different setting. Each resets only what it uses.
-        self._used: list[Any] = []
+        self._wrappers: list[Any] = []
 
     def __call__(
-        self, gm: object, example_inputs: object, mode: Any = None, options: Any = None, **rest: Any
+        self,
+        gm: object,
+        example_inputs: object,
+        mode: Any = None,
+        options: Any = None,
+        **keywords: Any,
     ) -> object:
-        named = [rest.pop("name")] if "name" in rest else []
-        inductor = torch._TorchCompileInductorWrapper(mode, options, None, *named)
-        if inductor not in self._used:
-            self._used.append(inductor)
-        return inductor(gm, example_inputs, **rest)
+        name_argument = [keywords.pop("name")] if "name" in keywords else []
+        inductor = torch._TorchCompileInductorWrapper(mode, options, None, *name_argument)
+        if inductor not in self._wrappers:
+            self._wrappers.append(inductor)
+        return inductor(gm, example_inputs, **keywords)
 
     def reset(self) -> None:
-        for inductor in self._used:
+        for inductor in self._wrappers:
             inductor.reset()
 
     def __reduce__(self) -> str:
@@ -68,22 +74,23 @@ INDUCTOR = _Inductor()
 
 
 def is_stateless(backend: object) -> bool:
-    """It is the result of `aot_autograd`, which was a function on 2.3, and so its own copy."""
+    """Tell whether it is a result of `aot_autograd`, which on 2.3 was its own deep copy."""
     return type(backend) is getattr(torch._dynamo.backends.common, "AotAutograd", None)
 
 
 def is_compiled(function: object) -> bool:
-    """It is the result of `torch.compile`, or a module whose `compile()` was called."""
+    """Tell whether it is a result of `torch.compile`, or a module that was compiled in place."""
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, name, None) is not None for name in marks)
 
 
 def is_compiling() -> bool:
+    """Tell whether Dynamo is compiling in this thread."""
     return torch._guards.TracingContext.try_get() is not None
 
 
 def is_verifying() -> bool:
-    """Under `verify_correctness`, Dynamo calls the result once while it is still compiling."""
+    """Tell whether this is the call that `verify_correctness` makes while Dynamo compiles."""
     return torch._dynamo.config.verify_correctness and is_compiling()
 
 
@@ -121,16 +128,20 @@ def release_tensors(backend: Any) -> None:
 
 
 def outside_tracing() -> contextlib.AbstractContextManager[object]:
+    """Return a context manager that hides Dynamo's tracing context."""
     return torch._guards.tracing(None)
 
 
 def will_be_saved(compiled: object) -> bool:
-    """`aot_compile` is the caller, and could save this result of the bare backend's."""
-    can = hasattr(compiled, "serialize") or hasattr(compiled, "serialize_compile_artifacts")
-    return can and ahead_of_time_caller() is not None
+    """Tell whether `aot_compile` is the caller, and could save this code by itself."""
+    is_serializable = hasattr(compiled, "serialize") or hasattr(
+        compiled, "serialize_compile_artifacts"
+    )
+    return is_serializable and ahead_of_time_caller() is not None
 
 
 def serializable(compiled: Code, order: list[int]) -> Code:
+    """Return code that `aot_compile` can save, and that picks its arguments in this order."""
     from .saving import Reordered
 
     return Reordered(compiled, order)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import fx
 
 from .examples import example_of, storages, was_written
-from .operators import name_of
+from .operators import qualified_name
 
 _RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "set_", "shallow_copy_data_"}
@@ -13,6 +13,7 @@ _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "set_", "shallow_copy_dat
 
 class Effects:
     def __init__(self, graph: fx.Graph) -> None:
+        # The ids of the storages that the graph writes into, and of its inputs' and outputs'.
         self.written: set[int] = set()
         self.shared: set[int] = set()
         # The ids of the examples whose shape changes. Such an example has only the last one.
@@ -23,24 +24,24 @@ class Effects:
             if node.op in ("placeholder", "get_attr"):
                 self.shared |= storages(example_of(node))
             elif node.op == "output":
-                self.shared |= storages([example_of(one) for one in node.all_input_nodes])
+                self.shared |= storages([example_of(output) for output in node.all_input_nodes])
             else:
                 self._note_call(node)
 
     def _note_call(self, node: fx.Node) -> None:
-        """Not every change shows in a version counter: `.data` has its own, for example."""
-        name = name_of(node).removesuffix(".default").rpartition(".")[2]
+        """Note what the call changes. A version counter misses some, as `.data` has its own."""
+        name = qualified_name(node).removesuffix(".default").rpartition(".")[2]
         changed: list[fx.Node] = []
         fx.map_arg(node.kwargs.get("out"), changed.append)
         if name in _RESHAPING:
             changed += node.all_input_nodes[:1]
-        self.reshaped.update(id(example_of(one)) for one in changed)
+        self.reshaped.update(id(example_of(operand)) for operand in changed)
         if name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_"):
             fx.map_arg(node.args[:1], changed.append)
         elif name in ("batch_norm", "instance_norm") and _updates_statistics(node):
             fx.map_arg((node.args[1:3], node.kwargs.get("running_mean")), changed.append)
             fx.map_arg(node.kwargs.get("running_var"), changed.append)
-        self.written |= storages([example_of(one) for one in changed])
+        self.written |= storages([example_of(operand) for operand in changed])
 
 
 def _updates_statistics(node: fx.Node) -> bool:

@@ -15,30 +15,32 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class Dimension(NamedTuple):
     """A symbolic size, stride or offset."""
 
-    what: str
+    # "SIZE", "STRIDE", "STORAGE_OFFSET", "BASE" (a size of a view's base) or "VALUE" (an integer).
+    kind: str
     axis: int | None
     # The symbol that it was given, and what that has since been found to equal.
-    created: Hashable
+    first_symbol: Hashable
     expression: Hashable
 
 
 def example_of(node: fx.Node) -> Any:
+    """Return the fake tensor or number that Dynamo has noted for a node, or None."""
     return node.meta.get("example_value")
 
 
 def dimensions(example: object) -> list[Dimension]:
-    """The symbols of a fake tensor or integer, in the order in which Dynamo creates them."""
-    found: list[tuple[str, int | None, object]] = [("VALUE", None, example)]
+    """Return the symbols of a fake tensor or integer, in the order in which Dynamo makes them."""
+    numbers: list[tuple[str, int | None, object]] = [("VALUE", None, example)]
     if isinstance(example, torch.Tensor):
         # The tensor that a view is taken from gets its symbols first.
-        found = [("BASE", None, size) for size in getattr(example._base, "shape", ())]
-        found += [("SIZE", axis, size) for axis, size in enumerate(example.shape)]
+        numbers = [("BASE", None, size) for size in getattr(example._base, "shape", ())]
+        numbers += [("SIZE", axis, size) for axis, size in enumerate(example.shape)]
         if example.layout is torch.strided:
-            found += [("STRIDE", axis, stride) for axis, stride in enumerate(example.stride())]
-            found.append(("STORAGE_OFFSET", None, example.storage_offset()))
+            numbers += [("STRIDE", axis, stride) for axis, stride in enumerate(example.stride())]
+            numbers.append(("STORAGE_OFFSET", None, example.storage_offset()))
     return [
-        Dimension(what, axis, value.node._expr, expression(value))
-        for what, axis, value in found
+        Dimension(kind, axis, value.node._expr, expression(value))
+        for kind, axis, value in numbers
         if isinstance(value, torch.SymInt) and is_symbol(getattr(value.node, "_expr", None))
     ]
 
@@ -55,33 +57,33 @@ def float_symbol(example: object) -> Any:
 
 
 def hint(value: object) -> Any:
-    """The value that a symbolic number has in this call, or None."""
+    """Return the value that a symbolic number has in this call, or None."""
     return getattr(value.node, "hint", None) if isinstance(value, SYMBOLIC) else value
 
 
 def expression(value: object) -> Hashable:
-    """What a symbolic number is known to equal. Any other value is returned as it is."""
+    """Return what a symbolic number is known to equal. Any other value is returned as it is."""
     if isinstance(value, SYMBOLIC):
-        found: Any = getattr(value.node, "expr", None)
-        return int(found) if getattr(found, "is_Integer", False) else found
+        known: Any = getattr(value.node, "expr", None)
+        return int(known) if getattr(known, "is_Integer", False) else known
     return value
 
 
 def is_scalar(node: fx.Node) -> bool:
-    """The node computes a number or a shape."""
+    """Tell whether the node computes a number or a shape."""
     value = example_of(node)
     values = value if isinstance(value, tuple) else (value,)
     return all(isinstance(item, (*SYMBOLIC, int, float)) for item in values)
 
 
 def is_unpacking(node: fx.Node) -> bool:
-    """The node picks one of an operation's several results."""
+    """Tell whether the node picks one of an operation's several results."""
     whole = node.args[0] if node.target is operator.getitem else None
     return isinstance(whole, fx.Node) and isinstance(example_of(whole), (tuple, list))
 
 
 def storages(value: object) -> set[int]:
-    """The memory behind the tensors in an example. Views of one tensor have the same."""
+    """Return an id for the memory behind each tensor in an example. Views have the same."""
     if isinstance(value, (tuple, list)):
         return {storage for item in value for storage in storages(item)}
     if not isinstance(value, torch.Tensor):
@@ -90,5 +92,5 @@ def storages(value: object) -> set[int]:
 
 
 def was_written(tensor: object) -> bool:
-    """An operation has changed this fake tensor or a view of it in place."""
+    """Tell whether an operation has changed this fake tensor, or a view of it, in place."""
     return isinstance(tensor, torch.Tensor) and not tensor.is_inference() and tensor._version > 0

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
+from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .examples import expression
@@ -17,7 +17,7 @@ from .examples import expression
 
 @contextlib.contextmanager
 def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Iterator[None]:
-    """The fake mode of the example, in which nothing that runs leaves a guard behind."""
+    """Enter the example's fake mode, in which nothing that runs leaves a guard behind."""
     mode: Any = maybe_get_fake_mode(example)
     with contextlib.ExitStack() as stack:
         for manager in (mode, enable_python_dispatcher(), torch.no_grad()):
@@ -44,13 +44,13 @@ def is_being_traced() -> bool:
 
 
 def without_subclass_code() -> contextlib.AbstractContextManager[object]:
-    """Reading a tensor's attributes does not reach a subclass's `__torch_function__`."""
+    """Return a context in which no subclass's `__torch_function__` runs."""
     manager: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunctionSubclass()
     return manager
 
 
 class NoFastPath(torch.overrides.TorchFunctionMode):
-    """Attention layers leave their fused path under any mode, as they may under Dynamo."""
+    """A mode that does nothing. Attention layers leave their fused path under any mode."""
 
     def __torch_function__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
@@ -59,7 +59,7 @@ class NoFastPath(torch.overrides.TorchFunctionMode):
 
 
 class OperatorLog(TorchDispatchMode):
-    """The operators that run, with each tensor replaced by the order of its first appearance."""
+    """Logs the operators that run, with each tensor replaced by a number."""
 
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
         super().__init__()
@@ -69,6 +69,7 @@ class OperatorLog(TorchDispatchMode):
         self.number(given)
 
     def number(self, value: object) -> object:
+        """Return the value with each tensor numbered by its first appearance."""
         if value is None or type(value) in (int, bool, float):
             return value
         if isinstance(value, torch.Tensor):
@@ -83,49 +84,10 @@ class OperatorLog(TorchDispatchMode):
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        result = self._run(func, args, kwargs)
+        result = func(*args, **kwargs)
         if func is torch.ops.aten.clone.default and kwargs:
             # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.
             self._numbers[id(result)] = self.number(args[0]), result
         elif result is None or isinstance(result, (torch.Tensor, tuple, list)):
             self.operators.append((func, self.number([args, list(kwargs.items()), result])))
         return result
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> object:
-        return func(*args, **kwargs)
-
-
-class MetaLog(OperatorLog):
-    """The same on meta tensors, working out each operator's result once for each kind of call."""
-
-    def __init__(self, given: Sequence[torch.Tensor], results: dict[str, object]) -> None:
-        super().__init__(given)
-        self._results = results
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> object:
-        if func.is_view or func._schema.is_mutable:
-            return func(*args, **kwargs)
-        key = repr((id(func), _geometry([*args, *kwargs.items()])))
-        if key not in self._results:
-            self._results[key] = func(*args, **kwargs)
-        return as_meta(self._results[key])
-
-
-def _geometry(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    return list(map(_geometry, value)) if isinstance(value, (tuple, list)) else value
-
-
-def as_meta(value: Any) -> Any:
-    """A new meta tensor like each of these."""
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return type(value)(map(as_meta, value)) if isinstance(value, (tuple, list)) else value
-
-
-def fits_meta(example: object) -> bool:
-    """It is a plain fake tensor with fixed sizes."""
-    if type(example) is not FakeTensor or example.layout is not torch.strided:
-        return False
-    return all(type(size) is int for size in (*example.shape, *example.stride()))

@@ -35,7 +35,7 @@ class Frame:
 
     @property
     def written_code(self) -> CodeType:
-        """The function as the user wrote it, which `code` is not after a graph break."""
+        """Return the function as the user wrote it, which `code` is not after a graph break."""
         from torch._dynamo.resume_execution import ContinueExecutionCache
 
         resumed = ContinueExecutionCache.generated_code_metadata.get(self.code)
@@ -43,7 +43,7 @@ class Frame:
 
     @property
     def forwards_to(self) -> object:
-        """The callable that was compiled, if this frame is only Dynamo's wrapper around it."""
+        """Return the compiled callable, if this frame is only Dynamo's wrapper around it."""
         target = self.locals.get("fn") if self.globals.get("__name__") == _WRAPPERS else None
         while type(target) is FunctionType and target.__globals__.get("__name__") == _WRAPPERS:
             if target.__code__.co_freevars != ("fn",):
@@ -52,14 +52,14 @@ class Frame:
         return target
 
     def wraps_needlessly(self, code: CodeType) -> bool:
-        """This is Dynamo's wrapper around that code, which 2.3 would have traced directly."""
+        """Tell whether this is Dynamo's wrapper around code that 2.3 traced directly."""
         target = self.forwards_to
         if type(target) is not FunctionType or target.__code__ is not code:
             return False
         return has_source_file(target) and not from_torch(target)
 
     def outer_arguments(self) -> tuple[object, ...] | None:
-        """The positional arguments, if 2.3 would have traced this call from a wrapper.
+        """Return the positional arguments, if 2.3 would have traced from a wrapper.
 
         It did so for a compiled function without a source file, unless the graph broke in it.
         """
@@ -69,23 +69,23 @@ class Frame:
         return None
 
     def compiled_callables(self) -> list[object]:
-        """What was given to `torch.compile`, for each compiled call that is under way."""
+        """Return what `torch.compile` was given, for each compiled call under way."""
         return [function for function, _ in _compiled_calls()]
 
     @property
     def has_side_effects(self) -> bool:
-        """Dynamo will repeat changes to Python objects after the graph has run."""
+        """Tell whether Dynamo will repeat changes to objects after the graph has run."""
         effects = self.output.side_effects
         return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
 
     def assigns_to(self, value: object) -> bool:
-        """The traced code changes this object's attributes or items."""
+        """Tell whether the traced code changes this object's attributes or items."""
         effects = self.output.side_effects
         return id(value) in effects.id_to_variable and effects.is_modified(effects[value])
 
 
 def current_frame(gm: fx.GraphModule) -> Frame | None:
-    """The frame behind the running backend call, or None if Dynamo is not the caller."""
+    """Return the frame that Dynamo has traced for this backend call, or None."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     try:
@@ -102,20 +102,20 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
 
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
-    """`aot_compile` calls the backend when tracing is over, but still holds what it captured."""
+    """Return the frame under `aot_compile`, which calls the backend after tracing."""
     caller = ahead_of_time_caller()
     if caller is None:
         return None
-    held = caller.f_locals
+    variables = caller.f_locals
     captured = (
-        held.get("graph_capture_output") or held["dynamo_output"].tracer_output
+        variables.get("graph_capture_output") or variables["dynamo_output"].tracer_output
     ).output_graph
-    code = held["fn"].__code__
+    code = variables["fn"].__code__
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
 
 
 def has_source_file(function: FunctionType) -> bool:
-    """As `_TorchDynamoContext.__call__` asked it in 2.3.1. True also under `python -c`."""
+    """Tell whether 2.3.1 found a source file for it, as it also did under `python -c`."""
     return inspect.getsourcefile(function) is not None
 
 
@@ -164,16 +164,24 @@ def dynamos_backend(gm: fx.GraphModule) -> object:
 
 
 def filters_guards() -> bool:
-    """The compilation that is under way has a `guard_filter_fn`."""
-    ours = (f for f in _callers() if f.f_globals.get("__name__") == "torch._dynamo.convert_frame")
-    return any(getattr(f.f_locals.get("hooks"), "guard_filter_fn", None) for f in ours)
+    """Tell whether the compilation under way has a `guard_filter_fn`."""
+    dynamos_frames = (
+        frame
+        for frame in _callers()
+        if frame.f_globals.get("__name__") == "torch._dynamo.convert_frame"
+    )
+    return any(
+        getattr(frame.f_locals.get("hooks"), "guard_filter_fn", None) for frame in dynamos_frames
+    )
 
 
 def ahead_of_time_caller() -> FrameType | None:
+    """Return the frame of `aot_compile` if that is among the callers."""
     return next((f for f in _callers() if f.f_code.co_name == "aot_compile_fullgraph"), None)
 
 
 def _compiled_calls() -> Iterator[tuple[object, tuple[object, ...]]]:
+    """Yield the callable and the arguments of each compiled call under way."""
     for caller in _callers():
         if caller.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             yield caller.f_locals.get("fn"), caller.f_locals.get("args", ())

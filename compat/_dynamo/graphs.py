@@ -21,6 +21,11 @@ _CARRIED = ("compile_subgraph_reason", "_source_to_user_stacks", "shape_env")
 ORIGINAL_NAMES = "dynamo_flat_name_to_original_fqn"
 
 
+class PlaceholderName(NamedTuple):
+    target: str
+    name: str
+
+
 class Member(NamedTuple):
     """A layer, tensor or subgraph that a graph module holds."""
 
@@ -29,7 +34,7 @@ class Member(NamedTuple):
 
 
 def is_from_dynamo(gm: object) -> bool:
-    """False for other graphs, such as those that AOTAutograd gives its own compilers."""
+    """Tell whether Dynamo made this graph, and not AOTAutograd or an exporter."""
     # An exported graph has the user's own signature.
     if not isinstance(gm, fx.GraphModule) or type(gm.graph._codegen) is not fx.graph.CodeGen:
         return False
@@ -38,18 +43,19 @@ def is_from_dynamo(gm: object) -> bool:
 
 
 def is_ddp_part(gm: fx.GraphModule) -> bool:
+    """Tell whether DDP's splitter has cut this graph from a larger one."""
     reason = getattr(getattr(gm, "compile_subgraph_reason", None), "reason", "")
     return reason.startswith("DDPOptimizer")
 
 
 def is_compiled_autograd(example_inputs: Sequence[object]) -> bool:
-    """Compiled autograd passes a list of tensors, and asserts that it comes first."""
+    """Tell whether these are compiled autograd's inputs, whose order it asserts."""
     inside = getattr(compiled_autograd, "in_compiled_autograd_region", False)
     return inside or any(type(value) is list for value in example_inputs)
 
 
 def by_first_use(graph: fx.Graph) -> list[fx.Node]:
-    """The placeholders. Those that nothing uses come last."""
+    """Return the placeholders in the order of their first use, and unused ones last."""
     # Reading a size does not count, as only some releases have a node for that.
     users = (node for node in graph.nodes if node.op == "output" or not is_scalar(node))
     operands = (operand for node in users for operand in node.all_input_nodes)
@@ -62,13 +68,15 @@ def copy_node(
     graph: fx.Graph,
     node: fx.Node,
     translate: Callable[[fx.Node], fx.Node],
-    renamed: tuple[str, str] | None,
+    renamed: PlaceholderName | None,
 ) -> fx.Node:
-    """A copy with all that Dynamo attached. A placeholder may be given a new target and name."""
+    """Copy a node with all that Dynamo attached. A placeholder may get a new name."""
     if renamed is None:
         copy = graph.node_copy(node, translate)
     else:
-        copy = graph.create_node("placeholder", renamed[0], name=renamed[1], type_expr=node.type)
+        copy = graph.create_node(
+            "placeholder", renamed.target, name=renamed.name, type_expr=node.type
+        )
         copy.meta = dict(node.meta)
     if hasattr(node, "_dynamo_source"):  # AOTAutograd finds its static inputs through this.
         copy._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
@@ -80,18 +88,19 @@ def is_erased(node: fx.Node) -> bool:
 
 
 def attribute_of(gm: object, target: object) -> Any:
+    """Return the member that a `get_attr` or `call_module` node names."""
     return functools.reduce(getattr, str(target).split("."), gm)
 
 
 def source_of(gm: fx.GraphModule, target: object) -> Source:
-    """Where a tensor that Dynamo's own graph holds has come from."""
+    """Return the source of a tensor that Dynamo's own graph holds."""
     return (getattr(gm, "_param_name_to_source", None) or {}).get(target)
 
 
 def new_module(
     gm: fx.GraphModule, graph: fx.Graph, added: Mapping[str, Member], ranks: Mapping[object, int]
 ) -> fx.GraphModule:
-    """A module like `gm` around `graph`. Its members go by rank, or as their nodes come."""
+    """Return a module like `gm` around `graph`. Members go by rank, or as their nodes come."""
     root = {}
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
@@ -100,7 +109,7 @@ def new_module(
                 root[node.target] = functools.reduce(getattr, inner, added[name].value)
             else:
                 root[node.target] = _own_copy(attribute_of(gm, node.target))
-    root = dict(sorted(root.items(), key=lambda item: ranks.get(item[0], len(ranks))))
+    root = {target: root[target] for target in sorted(root, key=lambda t: ranks.get(t, len(ranks)))}
     # A lazy module picks up a backend's edits without `recompile()`, and 2.3's modules were lazy.
     result = (_LazyGraphModule if isinstance(gm, _LazyGraphModule) else fx.GraphModule)(root, graph)
     for name, child in gm.named_children():
@@ -136,6 +145,7 @@ def _own_copy(member: Any) -> Any:
 
 
 def _sources(gm: fx.GraphModule, added: Mapping[str, Member]) -> dict[str, Source]:
+    """Return the source of each weight of a new module, as AOTAutograd looks them up."""
     sources = dict(vars(gm)["_param_name_to_source"] or {})
     for name, (value, source) in added.items():
         if not isinstance(value, nn.Module):
@@ -147,8 +157,8 @@ def _sources(gm: fx.GraphModule, added: Mapping[str, Member]) -> dict[str, Sourc
     return sources
 
 
-def ready(compiled: Code) -> Code:
-    """Compile a lazy module now: a `forward` fetched before that compiles it at every call."""
+def without_lazy_forward(compiled: Code) -> Code:
+    """Return the code, with a lazy module compiled. Its old `forward` would do so at every call."""
     owner = getattr(compiled, "__self__", compiled)
     if isinstance(owner, _LazyGraphModule):
         _LazyGraphModule.force_recompile(owner)

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import guard_int
 
 from .._base.static import is_a
 from .frame import Frame
-from .modules import FORWARD_HOOKS
+from .modules import HOOK_STORES
 from .sources import Source, attribute_source
 
 
@@ -42,7 +42,7 @@ class GuardHistory:
 class Guards:
     # Symbols to fix at their present value.
     integers: tuple[torch.SymInt, ...] = ()
-    # Modules that must be traced again when their number of forward hooks changes.
+    # Modules that must be traced again when their number of hooks changes.
     hooked_modules: tuple[Source, ...] = ()
     # What these guards fix, for the history.
     values: Mapping[str, Hashable] = field(default_factory=dict)
@@ -61,7 +61,7 @@ def install(frame: Frame, guards: Guards) -> None:
     for symbol in guards.integers:
         guard_int(symbol)
     for source in guards.hooked_modules:
-        for store in FORWARD_HOOKS:
+        for store in HOOK_STORES:
             install_guard(attribute_source(source, store).make_guard(GuardBuilder.SEQUENCE_LENGTH))
     history = history_of(frame)
     modules = [name for name, value in frame.locals.items() if is_a(value, nn.Module)]

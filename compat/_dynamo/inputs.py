@@ -34,7 +34,8 @@ def placeholders(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
 
-def describe(graph: fx.Graph, locate: Locator) -> list[GraphInput]:
+def describe_inputs(graph: fx.Graph, locate: Locator) -> list[GraphInput]:
+    """Return what each of the graph's placeholders is."""
     return [_describe(node, locate) for node in placeholders(graph)]
 
 
@@ -65,21 +66,21 @@ def _describe(node: fx.Node, locate: Locator) -> GraphInput:
 def traced_dimensions(
     frame: Frame | None, inputs: list[GraphInput], locate: Locator
 ) -> dict[Key, list[Dimension]]:
-    """The symbols of all that Dynamo looked at, inputs that it dropped included."""
-    if not any(one.role in ("size", "int") for one in inputs):
+    """Return the symbols of all that Dynamo looked at, dropped inputs included."""
+    if not any(graph_input.role in ("size", "int") for graph_input in inputs):
         return {}
-    found = {
-        one.key: dimensions(example_of(one.node))
-        for one in inputs
-        if one.role in ("tensor", "array", "int")
+    by_key = {
+        graph_input.key: dimensions(example_of(graph_input.node))
+        for graph_input in inputs
+        if graph_input.role in ("tensor", "array", "int")
     }
     for tracked in frame.output.tracked_fakes if frame and frame.output else ():
         if symbols := dimensions(tracked.fake):
             location = locate(tracked.source)
             if location.value is not MISSING:
                 is_number = isinstance(tracked.fake, torch.SymInt)
-                found[NumberKey(str(location.path)) if is_number else id(location.value)] = symbols
-    return found
+                by_key[NumberKey(str(location.path)) if is_number else id(location.value)] = symbols
+    return by_key
 
 
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:
@@ -87,6 +88,9 @@ def is_marked_dynamic(tensor: torch.Tensor) -> bool:
 
 
 def is_marked_static(tensor: object) -> bool:
-    """`mark_static_address` was called on it. Dynamo itself marks every parameter, unguarded."""
+    """Tell whether `mark_static_address` was called on it.
+
+    Dynamo itself marks every parameter as unguarded, which does not count.
+    """
     mark = instance_dict(tensor).get("_dynamo_static_input_type")
     return mark == "guarded" or (mark is not None and not is_a(tensor, nn.Parameter))

@@ -18,68 +18,76 @@ from .fakes import is_being_traced
 from .frame import Frame
 from .sources import Source
 
-FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
+_FORWARD_HOOK_STORES = ("_forward_pre_hooks", "_forward_hooks")
+HOOK_STORES = (*_FORWARD_HOOK_STORES, "_backward_pre_hooks", "_backward_hooks")
 
 
 class Modules:
+    """Answers what torch 2.3 made of each module that Dynamo has met in a frame."""
+
     def __init__(self, frame: Frame) -> None:
         tracked = frame.output.side_effects.id_to_variable if frame.output else {}
-        met = [v for v in tracked.values() if static.is_a(vars(v).get("value"), nn.Module)]
-        self.by_id: dict[int, nn.Module] = {id(v.value): v.value for v in met}
-        self._sources = {id(v.value): v.source for v in met}
-        variables: list[Any] = [v for v in frame.locals.values() if static.is_a(v, nn.Module)]
-        self._roots: list[nn.Module] = [*variables, *self.by_id.values()]
-        self._held: set[int] | None = None
+        module_variables = [
+            v for v in tracked.values() if static.is_a(vars(v).get("value"), nn.Module)
+        ]
+        self.by_id: dict[int, nn.Module] = {id(v.value): v.value for v in module_variables}
+        self._sources = {id(v.value): v.source for v in module_variables}
+        local_modules: list[Any] = [v for v in frame.locals.values() if static.is_a(v, nn.Module)]
+        self._roots: list[nn.Module] = [*local_modules, *self.by_id.values()]
+        self._tensor_ids: set[int] | None = None
         # A hook on one layer, or an assignment to it, made 2.3 trace through its whole class.
-        self._traced = {type(m) for m in self.by_id.values() if has_hooks(m) or frame.assigns_to(m)}
+        self._inlined_classes = {
+            type(m) for m in self.by_id.values() if has_hooks(m) or frame.assigns_to(m)
+        }
 
     def source(self, module: nn.Module) -> Source:
         return self._sources.get(id(module))
 
-    def holds(self, tensor: object) -> bool:
-        """It is a buffer or an attribute of one of the modules."""
-        if self._held is None:
+    def has_tensor(self, tensor: object) -> bool:
+        """Tell whether it is a buffer or an attribute of one of the modules."""
+        if self._tensor_ids is None:
             modules = {id(m): m for root in self._roots for m in root.modules()}.values()
-            self._held = {id(v) for m in modules for v in (*m._buffers.values(), *vars(m).values())}
-        return id(tensor) in self._held
+            self._tensor_ids = {
+                id(v) for m in modules for v in (*m._buffers.values(), *vars(m).values())
+            }
+        return id(tensor) in self._tensor_ids
 
     def is_layer(self, module: nn.Module) -> bool:
-        """A call was a `call_module` node. Mirrors `NNModuleVariable.call_function`."""
+        """Tell whether a call was a `call_module` node, as in `NNModuleVariable`."""
         return (
             _is_torch_class(module)
             and not _is_sequence(module)
             and not self.is_unspecialised(module)
-            and type(module) not in self._traced
+            and type(module) not in self._inlined_classes
         )
 
     def has_torch_forward(self, module: nn.Module) -> bool:
-        """`forward` was a `call_method` node. Mirrors `UserMethodVariable.call_function`."""
+        """Tell whether `forward` was a `call_method` node, as in `UserMethodVariable`."""
         forward = static.class_attribute(type(module), "forward")
-        home = static.home(forward)
+        defined_in = static.module_name(forward)
         return (
             # Libraries such as unit-scaling patch this method, to have Dynamo trace into `forward`.
             static.from_torch(UserMethodVariable.call_function)
-            and home.startswith("torch.nn.")
-            and not home.startswith("torch.nn.parallel")
+            and defined_in.startswith("torch.nn.")
+            and not defined_in.startswith("torch.nn.parallel")
             and forward is not nn.Module.forward
             and not self.is_unspecialised(module)
         )
 
     def is_one_node(self, module: nn.Module) -> bool:
-        """It is a layer, or a subclass of one that inherits `forward`."""
-        if _is_torch_class(module) or _is_sequence(module) or type(module) in self._traced:
+        """Tell whether it is a layer, or a subclass of one that inherits `forward`."""
+        if _is_torch_class(module) or _is_sequence(module) or type(module) in self._inlined_classes:
             return self.is_layer(module)
         return self.has_torch_forward(module)
 
     def is_unspecialised(self, module: nn.Module) -> bool:
-        """It was an ordinary object, whose tensors were inputs. Mirrors `is_dynamic_nn_module`."""
-        own = static.instance_dict(module)
+        """Tell whether its tensors were inputs, as `is_dynamic_nn_module` decided."""
+        attributes = static.instance_dict(module)
         forced = static.class_attribute(type(module), "torchdynamo_force_dynamic")
-        is_hooked = has_hooks(module) or type(module) in self._traced
+        is_hooked = has_hooks(module) or type(module) in self._inlined_classes
         return (
-            "forward" in own
-            or own.get("torchdynamo_force_dynamic", forced) is True
+            "forward" in attributes
+            or attributes.get("torchdynamo_force_dynamic", forced) is True
             or is_sharded(module)
             or is_made_in_this_call(module)
             or (is_hooked and (_is_torch_class(module) or _is_sequence(module)))
@@ -87,8 +95,10 @@ class Modules:
 
 
 def _is_torch_class(module: nn.Module) -> bool:
-    home = static.home(module)
-    return home.startswith(("torch.nn.", "torch.ao.")) and not home.startswith("torch.nn.parallel")
+    defined_in = static.module_name(module)
+    return defined_in.startswith(("torch.nn.", "torch.ao.")) and not defined_in.startswith(
+        "torch.nn.parallel"
+    )
 
 
 def _is_sequence(module: nn.Module) -> bool:
@@ -96,28 +106,26 @@ def _is_sequence(module: nn.Module) -> bool:
 
 
 def is_made_in_this_call(module: nn.Module) -> bool:
-    """The compiled function has made it, ahead of a graph break."""
+    """Tell whether the compiled function has made it, ahead of a graph break."""
     return bool(GenerationTracker.check(module))
 
 
 def is_sharded(module: nn.Module | None) -> bool:
-    """FSDP swaps the module's weights at every step, so 2.3 too passed them as inputs."""
+    """Tell whether FSDP swaps its weights at every step, so that 2.3 too passed them."""
     return bool(static.instance_dict(module).get("_is_fsdp_managed_module"))
 
 
 def has_hooks(module: nn.Module) -> bool:
-    own = static.instance_dict(module)
-    return any(own.get(name) for name in _HOOKS)
+    attributes = static.instance_dict(module)
+    return any(attributes.get(name) for name in HOOK_STORES)
 
 
-def forward_hook_ids(module: nn.Module) -> tuple[int, ...]:
-    return tuple(
-        key for name in FORWARD_HOOKS for key in static.instance_dict(module).get(name, ())
-    )
+def hook_ids(module: nn.Module) -> tuple[int, ...]:
+    return tuple(key for name in HOOK_STORES for key in static.instance_dict(module).get(name, ()))
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+    return any(getattr(nn.modules.module, f"_global{name}", None) for name in HOOK_STORES)
 
 
 def has_hooks_inside(layer: nn.Module) -> bool:
@@ -128,7 +136,7 @@ def has_hooks_inside(layer: nn.Module) -> bool:
 
 def forward_hook_stores(layer: nn.Module) -> list[object]:
     """Return the dictionaries that hold the forward hooks of the layer and of its parts."""
-    return [vars(part)[name] for part in layer.modules() for name in FORWARD_HOOKS]
+    return [vars(part)[name] for part in layer.modules() for name in _FORWARD_HOOK_STORES]
 
 
 def intercept_calls(layer: nn.Module, function: Callable[..., object] | None) -> None:
@@ -159,23 +167,23 @@ def _call_without_modes(layer: nn.Module, /, *args: object, **kwargs: object) ->
 
 
 def caches_parametrizations(module: nn.Module) -> bool:
-    """Reading its weight goes through the one cache of `parametrize.cached()`."""
+    """Tell whether its weight is read through the cache of `parametrize.cached()`."""
     return bool(parametrize._cache_enabled) and parametrize.is_parametrized(module)
 
 
 def module_id(stack_key: str) -> int:
-    """A key of `nn_module_stack` is the module's id, then `@n` for a later call. Else gives 0."""
+    """Return the module's id in a key of `nn_module_stack`, such as `1234@2`, or else 0."""
     identity = stack_key.partition("@")[0]
     return int(identity) if identity.isdigit() else 0
 
 
 def layer_key(layer: nn.Module) -> int:
-    """The same for a layer and for its stand-in in Dynamo's graph, which shares its `__dict__`."""
+    """Return an id that a layer shares with its stand-in in Dynamo's own graph."""
     return id(static.instance_dict(layer))
 
 
 def forwarded_module(node: fx.Node) -> nn.Module | None:
-    """The module whose `forward` the node calls as a method."""
+    """Return the module whose `forward` the node calls as a method, or None."""
     if node.op != "call_method" or node.target != "forward":
         return None
     module = getattr(node.graph.owning_module, str(node.all_input_nodes[0].target), None)
@@ -183,7 +191,10 @@ def forwarded_module(node: fx.Node) -> nn.Module | None:
 
 
 def called_module(node: fx.Node) -> str | None:
-    """The target of the layer that the node calls. 2.4 calls `forward` on a parametrized one."""
+    """Return the target of the layer that the node calls, or None.
+
+    torch 2.4 calls the method `forward` of a parametrized layer, where 2.3 called the layer.
+    """
     if node.op == "call_module":
         return str(node.target)
     layer = forwarded_module(node)

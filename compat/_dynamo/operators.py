@@ -77,8 +77,8 @@ _NEW = {
 }
 
 
-def name_of(node: fx.Node) -> str:
-    """A function's qualified name, or a dot and a method's name."""
+def qualified_name(node: fx.Node) -> str:
+    """Return a function's qualified name, or a dot and a method's name."""
     if node.op != "call_function":
         return f".{node.target}"
     return _function_name(node.target)
@@ -96,7 +96,8 @@ def _function_name(target: Target) -> str:
 
 
 def old_spelling(node: fx.Node) -> Call | None:
-    spell = _SPELLINGS.get(name_of(node)) if node.op.startswith("call") else None
+    """Return the call that torch 2.3.1 made of the same code, if that was another."""
+    spell = _SPELLINGS.get(qualified_name(node)) if node.op.startswith("call") else None
     if spell is None or node.kwargs or node.op == "call_module":
         return None
     # A method such as `__eq__` is the operator only when it is a tensor's.
@@ -110,21 +111,21 @@ def is_opaque(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
     is_builtin = (
-        name_of(node).startswith(("torch.", "operator.", "math.")) or node.target is getattr
+        qualified_name(node).startswith(("torch.", "operator.", "math.")) or node.target is getattr
     )
     return not is_builtin or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
 def is_new(name: str) -> bool:
-    """torch 2.3.1 could not have given this operator, as far as compat knows."""
+    """Tell whether compat knows that torch 2.3.1 could not have given this operator."""
     return name in _NEW or (name in _SPELLINGS and name.startswith("torch."))
 
 
 def compile_queries() -> list[object]:
-    """The functions that answer True while Dynamo traces, in the releases that have them."""
-    holders = (torch.compiler, torch._dynamo, torch._utils)
+    """Return the functions of this release that answer True while Dynamo traces."""
+    modules = (torch.compiler, torch._dynamo, torch._utils)
     names = ("is_compiling", "is_dynamo_compiling")
-    return [vars(holder)[name] for holder in holders for name in names if name in vars(holder)]
+    return [vars(module)[name] for module in modules for name in names if name in vars(module)]
 
 
 GRAPH_BREAK = torch._dynamo.graph_break

@@ -30,9 +30,9 @@ _RELEASES = {
 
 
 def release_of(version: str) -> Release:
-    """The row for a version such as `2.3.1.post100`, `2.13.0+cpu` or `2.17.0.dev20270101`."""
-    found = re.match(r"(\d+)\.(\d+)", version)
-    number = (int(found[1]), int(found[2])) if found else max(_RELEASES)
+    """Return the row for a version such as `2.3.1.post100` or `2.17.0.dev20270101`."""
+    match = re.match(r"(\d+)\.(\d+)", version)
+    number = (int(match[1]), int(match[2])) if match else max(_RELEASES)
     return _RELEASES[max(first for first in _RELEASES if first <= number)]
 
 

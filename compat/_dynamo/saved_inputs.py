@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -25,6 +25,13 @@ _READERS: dict[str, Callable[[Any], Callable[[Any], Any]]] = {
 }
 
 
+class SymbolReader(NamedTuple):
+    """Where among Dynamo's arguments a symbol has its value, and how to read that."""
+
+    position: int
+    read: Callable[[Any], Any]
+
+
 class SavedInputs:
     """What Dynamo knows of a graph's inputs while it calls the backend. It holds no real tensor."""
 
@@ -37,8 +44,7 @@ class SavedInputs:
         # By position. DDP's splitter gives fake tensors in the place of real ones.
         self._symbolic_examples: dict[int, object] = {}
         self._contexts: dict[int, object] = {}
-        # By symbol: the position of an argument that has its value, and how to read that.
-        self.symbols: dict[Any, tuple[int, Callable[[Any], Any]]] = {}
+        self.symbols: dict[Any, SymbolReader] = {}
         for position, (fake, example) in enumerate(zip(self._fakes, examples, strict=True)):
             if isinstance(example, SYMBOLIC):
                 self._symbolic_examples[position] = example
@@ -46,11 +52,11 @@ class SavedInputs:
                 self._symbolic_examples[position] = detached_like(example, example)
             elif isinstance(example, torch.Tensor) and example in context.tensor_to_context:
                 self._contexts[position] = context.tensor_to_context[example]
-            for what, axis, *symbols in dimensions(fake):
-                for symbol in filter(is_symbol, symbols if what in _READERS else ()):
-                    self.symbols.setdefault(symbol, (position, _READERS[what](axis)))
+            for kind, axis, *symbols in dimensions(fake):
+                for symbol in filter(is_symbol, symbols if kind in _READERS else ()):
+                    self.symbols.setdefault(symbol, SymbolReader(position, _READERS[kind](axis)))
             if (symbol := float_symbol(fake)) is not None:
-                self.symbols[symbol] = position, methodcaller("item")
+                self.symbols[symbol] = SymbolReader(position, methodcaller("item"))
 
     def symbol_values(self, args: Sequence[Any]) -> dict[Any, Any]:
         return {symbol: read(args[position]) for symbol, (position, read) in self.symbols.items()}

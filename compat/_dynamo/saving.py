@@ -9,7 +9,10 @@ from torch._dynamo import aot_compile_types
 
 
 class Reordered(aot_compile_types.SerializableCallable):
-    """Saved artifacts name this class, so its place and its format must stay as they are."""
+    """Calls compiled code with its arguments reordered.
+
+    Saved artifacts name this class, so its place and its format must stay as they are.
+    """
 
     def __init__(self, compiled: Any, order: list[int]) -> None:
         if not isinstance(compiled, aot_compile_types.SerializableCallable):

@@ -40,18 +40,27 @@ _ATTRIBUTES = {
 
 
 class Location(NamedTuple):
+    """What a source leads to."""
+
     path: AccessPath | None = None
     value: Any = MISSING
     # The way leads through a module.
-    owned: bool = False
-    # The first and the last module on the way, if the frame is at hand.
-    owner: nn.Module | None = None
-    holder: nn.Module | None = None
+    is_owned: bool = False
+    # The first and the last module on the way. Both are None if the frame is not at hand.
+    outermost_module: nn.Module | None = None
+    nearest_module: nn.Module | None = None
 
     def weak_place(self) -> tuple[Callable[[], nn.Module | None], str]:
         """Return a weak reference to the last module on the way, and the last step's name."""
-        reference = type(None) if self.holder is None else weakref.ref(self.holder)
+        reference = type(None) if self.nearest_module is None else weakref.ref(self.nearest_module)
         return reference, str(self.path and self.path.key)
+
+
+class SizeOrigin(NamedTuple):
+    tensor: AccessPath | None
+    # "SIZE", "STRIDE" or "STORAGE_OFFSET".
+    kind: str
+    axis: int | None
 
 
 class Locator:
@@ -59,16 +68,19 @@ class Locator:
 
     def __init__(self, variables: Mapping[str, object], globals_: Mapping[str, object]) -> None:
         self.variables, self.globals = variables, globals_
-        self._known: dict[int, tuple[Source, Location]] = {}
+        # By a source's id. The source is kept too, so that its id stays its own.
+        self._locations: dict[int, Location] = {}
+        self._sources: list[Source] = []
 
     def __call__(self, source: Source) -> Location:
-        if id(source) not in self._known:
-            self._known[id(source)] = source, self._follow(source)
-        return self._known[id(source)][1]
+        if id(source) not in self._locations:
+            self._sources.append(source)
+            self._locations[id(source)] = self._follow(source)
+        return self._locations[id(source)]
 
-    def dimension(self, source: Source) -> tuple[AccessPath | None, str, int | None]:
-        """For the source of a size: the tensor's path, what is read of it, and on which axis."""
-        return self(source.base).path, source.prop.name, source.idx
+    def dimension(self, source: Source) -> SizeOrigin:
+        """Return what the source of a size reads, and from which tensor."""
+        return SizeOrigin(self(source.base).path, source.prop.name, source.idx)
 
     def owner_source(self, source: Source) -> Source:
         """Return the source of what keeps a weight or a layer for the user, or None.
@@ -98,10 +110,10 @@ class Locator:
         if base.path is None or kind.endswith(_TRANSPARENT):
             return base
         if is_a(base.value, nn.Module):
-            owner = base.value if base.owner is None else base.owner
+            owner = base.value if base.outermost_module is None else base.outermost_module
             base = Location(base.path, base.value, True, owner, base.value)
-        elif not base.owned and type(source.base).__name__.endswith("NNModuleSource"):
-            base = base._replace(owned=True)
+        elif not base.is_owned and type(source.base).__name__.endswith("NNModuleSource"):
+            base = base._replace(is_owned=True)
         if kind == "DefaultsSource":
             return _item(_attribute(base, source.field), source.idx_key)
         if kind == "TensorPropertySource":
@@ -115,10 +127,10 @@ class Locator:
             keys = static.entries(base.value)
             key = keys[key.index][0] if keys else key.index
         if base.path and base.path.base and base.path.key in (*static.MODULE_STORES, "__dict__"):
-            holder = source.base
-            while type(holder).__name__.endswith(_TRANSPARENT):
-                holder = holder.base
-            path = _member_path(base.path.base, self(holder.base).value, key)
+            module_source = source.base
+            while type(module_source).__name__.endswith(_TRANSPARENT):
+                module_source = module_source.base
+            path = _member_path(base.path.base, self(module_source.base).value, key)
             return _item(base, key)._replace(path=path)
         return _item(base, key)
 
@@ -150,14 +162,14 @@ def _python_of(source: Source) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
-def size_path(tensor: AccessPath | None, what: str, index: int | None) -> AccessPath:
-    """The path of a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET"."""
-    spelled = {"SIZE": f"shape[{index}]", "STRIDE": f"stride({index})"}
-    return local_path(f"{tensor}.{spelled.get(what, 'storage_offset()')}")
+def size_path(tensor: AccessPath | None, kind: str, axis: int | None) -> AccessPath:
+    """Return the path of a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET"."""
+    spellings = {"SIZE": f"shape[{axis}]", "STRIDE": f"stride({axis})"}
+    return local_path(f"{tensor}.{spellings.get(kind, 'storage_offset()')}")
 
 
 def _member_path(base: AccessPath, module: object, name: str) -> AccessPath:
-    """The path of a module's weight or submodule, as its kind of container is used."""
+    """Return the path of a module's weight or child, as its kind of container is used."""
     if is_a(module, nn.ModuleList, nn.ParameterList) and name.isdigit():
         return AccessPath(base, "entry", int(name))
     if is_a(module, nn.ModuleDict, nn.ParameterDict):
@@ -166,18 +178,20 @@ def _member_path(base: AccessPath, module: object, name: str) -> AccessPath:
 
 
 def _attribute(base: Location, name: str) -> Location:
-    assert base.path is not None
+    if base.path is None:
+        return base
     if name in (fields := static.field_names(type(base.value))):
         return _item(base, fields.index(name))
     value = static.stored(base.value, name)
     if value is MISSING and base.value is not MISSING:
         cls = base.value if is_a(base.value, type) else type(base.value)
         value = static.class_attribute(cls, name)
-    return Location(AccessPath(base.path, "attr", name), value, *base[2:])
+    return base._replace(path=AccessPath(base.path, "attr", name), value=value)
 
 
 def _item(base: Location, key: object) -> Location:
-    assert base.path is not None
+    if base.path is None:
+        return base
     container, value = base.value, MISSING
     if is_a(container, dict):
         value = dict.get(container, key, MISSING)
@@ -188,7 +202,7 @@ def _item(base: Location, key: object) -> Location:
     elif is_a(container, nn.Module):  # Up to 2.4, containers are indexed as the user does.
         path = AccessPath(base.path, "entry", key)
         return base._replace(path=path, value=static.stored(container, str(key)))
-    return Location(item_path(base.path, container, key), value, *base[2:])
+    return base._replace(path=item_path(base.path, container, key), value=value)
 
 
 def is_gradient(source: Source) -> bool:
@@ -205,7 +219,7 @@ def attribute_source(source: Source, name: str) -> Source:
 
 
 def weight_source(layer_source: Source, dotted_name: str) -> Source:
-    """A source for a layer's weight. AOTAutograd wants it unlike that of any direct use."""
+    """Return a source for a layer's weight. AOTAutograd wants it unlike any direct use's."""
     *children, name = dotted_name.split(".")
     for child in children:
         layer_source = AttrSource(layer_source, child)

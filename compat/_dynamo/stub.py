@@ -29,7 +29,7 @@ from .backends import Code, forget_tensors
 from .examples import example_of
 from .frame import STUB_NAME, Frame
 from .inputs import placeholders
-from .saved_inputs import SavedInputs
+from .saved_inputs import SavedInputs, SymbolReader
 from .symbols import guarded_symbols
 
 # Dynamo compiles in one thread at a time.
@@ -68,8 +68,7 @@ class Stub:
         self._function = _new_function(settings.variable_names, settings.globals)
         self._codes: list[Code | None] = []
         self._guarded_symbols: set[object] = set()
-        # For each of those: the position of an argument that has its value, and how to read that.
-        self.symbol_readers: list[tuple[int, Callable[[Any], object]]] = []
+        self.symbol_readers: list[SymbolReader] = []
         self.guards_only_symbols = True
         # What the backend has raised, as text.
         self.error: str | None = None

@@ -12,13 +12,13 @@ import torch
 from torch import fx, nn
 
 from .._base import static
+from .._dynamo.constants import constant_nodes
 from .._dynamo.examples import example_of
 from .._dynamo.frame import Frame
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import GraphInput
 from .._dynamo.modules import caches_parametrizations, has_global_hooks, has_hooks
-from .._rewrite.passes.numbers import evaluate
-from .._rewrite.twins import tensors_of
+from .._rewrite.layer_copies import tensors_of
 from .proof import Arguments, Proof, Prover, Weights
 from .regions import Region
 
@@ -31,8 +31,8 @@ class Unfoldable(Exception):
     """The layer stays inlined. The message says why."""
 
 
-class Endangered(Unfoldable):
-    """It could be folded, but then a backend could fail or damage the model."""
+class UnsafeToFold(Unfoldable):
+    """The layer could be folded, but then a backend could fail or damage the model."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,23 @@ class Matcher:
             (id(example_of(node)), None if node.op == "placeholder" else node.target): node
             for node in (graph.nodes if graph is not frame.graph else ())
         }
-        floats = {one.node.name: one.value for one in inputs if one.role == "float"}
-        self._prover = Prover(evaluate(graph, floats, {}))
-        self._holding = {id(one.value): one.node for one in inputs if one.role == "tensor"}
+        floats = {
+            graph_input.node.name: graph_input.value
+            for graph_input in inputs
+            if graph_input.role == "float"
+        }
+        self._prover = Prover(constant_nodes(graph, floats, {}))
+        self._tensor_nodes = {
+            id(graph_input.value): graph_input.node
+            for graph_input in inputs
+            if graph_input.role == "tensor"
+        }
         for node in graph.nodes:
             if node.op == "get_attr":  # Under freezing, Dynamo itself holds the weights.
-                self._holding[id(attribute_of(graph.owning_module, node.target))] = node
+                self._tensor_nodes[id(attribute_of(graph.owning_module, node.target))] = node
 
     def counterpart(self, node: fx.Node | None) -> fx.Node | None:
-        """This graph's node for one of the walk's. A splitter's parts share only the examples."""
+        """Return this graph's node for one of the whole trace's, of which DDP may give a part."""
         if node is None or node.graph is self._graph:
             return node
         example = id(example_of(node))
@@ -90,41 +98,51 @@ class Matcher:
             (example, None)
         )
 
-    def weights(self, layer: nn.Module) -> dict[int, fx.Node]:
+    def weight_nodes(self, layer: nn.Module) -> dict[int, fx.Node]:
+        """Return the node of each of the layer's tensors, by the tensor's id."""
         keys = (id(tensor) for _, tensor in tensors_of(layer))
-        return {key: self._holding[key] for key in keys if key in self._holding}
+        return {key: self._tensor_nodes[key] for key in keys if key in self._tensor_nodes}
 
     def result_of(self, call: LayerCall) -> object:
-        """The call's result for the walk, with a node for each part that has one. Or None."""
+        """Return the call's result with a node for each part that has one, or None."""
         try:
             _, proof = self._search(call.region, call)
         except Unfoldable:
             return None
-        nodes = {indices: call.region.nodes[at] for at, indices in proof.parts.items()}
-        return _rebuilt(proof.result, nodes)
+        nodes = {indices: call.region.nodes[position] for position, indices in proof.parts.items()}
+        return _with_values(proof.result, nodes)
 
     def match(self, region: Region, call: LayerCall | None) -> Match:
-        """Raises Unfoldable."""
+        """Return a call of the layer that does what its nodes do, or raise Unfoldable."""
         arguments, proof = self._search(region, call)
         inside = set(region.nodes)
-        used = [at for at, node in enumerate(region.nodes) if not inside.issuperset(node.users)]
+        used = [
+            position
+            for position, node in enumerate(region.nodes)
+            if not inside.issuperset(node.users)
+        ]
         if not proof.parts.keys() >= set(used):
             raise Unfoldable("the graph uses a value from inside it")
-        examples = {indices: example_of(region.nodes[at]) for at, indices in proof.parts.items()}
-        results = {region.nodes[at]: proof.parts[at] for at in used}
-        return Match(arguments, _rebuilt(proof.result, examples), results)
+        examples = {
+            indices: example_of(region.nodes[position]) for position, indices in proof.parts.items()
+        }
+        results = {region.nodes[position]: proof.parts[position] for position in used}
+        return Match(arguments, _with_values(proof.result, examples), results)
 
     def _search(self, region: Region, call: LayerCall | None) -> tuple[Arguments, Proof]:
-        self._check_code(region.layer, runs_hooks=not (call and call.is_method))
-        weights = self.weights(region.layer)
+        self._check_is_foldable(region.layer, runs_hooks=not (call and call.is_method))
+        weights = self.weight_nodes(region.layer)
         for candidate in itertools.islice(self._candidates(region, call, weights), MAX_GUESSES):
             with_nodes = map_operands(candidate, lambda operand: operand.node)
             if proof := self._prover.prove(region, with_nodes, weights):
                 return candidate, proof
         raise Unfoldable("no call of it was found to do what its nodes do")
 
-    def _check_code(self, layer: nn.Module, runs_hooks: bool) -> None:
-        """Dynamo has traced the Python code in a layer, and repeats its side effects itself."""
+    def _check_is_foldable(self, layer: nn.Module, runs_hooks: bool) -> None:
+        """Raise Unfoldable if calling the layer would repeat or miss a side effect.
+
+        Dynamo has traced the Python code in the layer, and repeats its side effects itself.
+        """
         modules = list(layer.modules())
         if has_global_hooks() or any(map(has_hooks, modules if runs_hooks else modules[1:])):
             raise Unfoldable("its hooks would run twice")
@@ -133,24 +151,24 @@ class Matcher:
         if any(map(self._frame.assigns_to, [*modules, *stores])):
             raise Unfoldable("the compiled code assigns to it")
         if any(map(caches_parametrizations, modules)):
-            raise Endangered("tracing it would fill the cache of parametrize.cached()")
+            raise UnsafeToFold("tracing it would fill the cache of parametrize.cached()")
         if any("forward" in vars(module) for module in modules):
-            raise Endangered("a part of it has its own forward, which is bound to the model")
+            raise UnsafeToFold("a part of it has its own forward, which is bound to the model")
         if has_user_code(layer) and self._frame.has_side_effects:
             raise Unfoldable("it holds code of yours, whose side effects could run twice")
 
     def _candidates(
         self, region: Region, call: LayerCall | None, weights: Weights
     ) -> Iterator[Arguments]:
-        """The walk's call, then calls whose tensors are picked from the region's inputs."""
-        shapes = []
+        """Yield the walk's call, then calls with tensors picked from the region's inputs."""
+        patterns = []
         if call:
-            own = map_operands(call.arguments, lambda o: Operand(self.counterpart(o.node), o.via))
-            shapes = [own, map_operands(own, lambda _: Operand())]
-            if not _holes(own):
-                yield shapes.pop(0)
+            seen = map_operands(call.arguments, lambda o: Operand(self.counterpart(o.node), o.via))
+            patterns = [seen, map_operands(seen, lambda _: Operand())]
+            if not _count_unknown(seen):
+                yield patterns.pop(0)
         parameters = inspect.signature(region.layer.forward).parameters.values()
-        shapes.append((tuple(Operand() for p in parameters if p.default is p.empty), {}))
+        patterns.append((tuple(Operand() for p in parameters if p.default is p.empty), {}))
         excluded = {*region.nodes, *weights.values()}
         inputs = dict.fromkeys(
             operand
@@ -158,20 +176,20 @@ class Matcher:
             for operand in node.all_input_nodes
             if operand not in excluded and isinstance(example_of(operand), torch.Tensor)
         )
-        for shape in shapes:
-            for filling in itertools.product(inputs, repeat=_holes(shape)):
-                yield _filled(shape, iter(filling))
+        for pattern in patterns:
+            for filling in itertools.product(inputs, repeat=_count_unknown(pattern)):
+                yield _fill_unknown(pattern, iter(filling))
 
 
 def has_user_code(layer: nn.Module) -> bool:
     """Tell whether a call of the layer could run a function or a method that is not torch's."""
     modules = list(layer.modules())
     functions = [value for module in modules for value in vars(module).values() if callable(value)]
-    return any(map(_has_own_code, modules)) or not all(map(static.from_torch, functions))
+    return any(map(_has_user_methods, modules)) or not all(map(static.from_torch, functions))
 
 
-def _has_own_code(module: nn.Module) -> bool:
-    """A class of the user's defines something that a call could run."""
+def _has_user_methods(module: nn.Module) -> bool:
+    """Tell whether a class of the user's defines something that a call could run."""
     return any(
         hasattr(type(value), "__get__") and name not in _NEVER_CALLED
         for cls in type(module).__mro__[:-1]
@@ -181,27 +199,28 @@ def _has_own_code(module: nn.Module) -> bool:
 
 
 def map_operands(arguments: Any, convert: Callable[[Operand], object]) -> Arguments:
+    """Return the arguments with `convert` applied to each `Operand` in them."""
     mapped: Arguments = fx.node.map_aggregate(
         arguments, lambda leaf: convert(leaf) if isinstance(leaf, Operand) else leaf
     )
     return mapped
 
 
-def _holes(shape: Arguments) -> int:
+def _count_unknown(pattern: Arguments) -> int:
     operands: list[Operand] = []
-    map_operands(shape, operands.append)
+    map_operands(pattern, operands.append)
     return sum(operand.node is None for operand in operands)
 
 
-def _filled(shape: Arguments, filling: Iterator[fx.Node]) -> Arguments:
-    return map_operands(shape, lambda operand: operand if operand.node else Operand(next(filling)))
+def _fill_unknown(pattern: Arguments, nodes: Iterator[fx.Node]) -> Arguments:
+    return map_operands(pattern, lambda operand: operand if operand.node else Operand(next(nodes)))
 
 
-def _rebuilt(
+def _with_values(
     result: object, known: Mapping[tuple[int, ...], object], indices: tuple[int, ...] = ()
 ) -> object:
-    """The result, with the known values in the place of its tensors."""
+    """Return the result, with the known values in the place of its tensors."""
     if not isinstance(result, tuple):
         return known.get(indices, result)
-    items = [_rebuilt(item, known, (*indices, index)) for index, item in enumerate(result)]
+    items = [_with_values(item, known, (*indices, index)) for index, item in enumerate(result)]
     return result._make(items) if hasattr(result, "_make") else tuple(items)

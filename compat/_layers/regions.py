@@ -28,30 +28,30 @@ class Region:
 
 
 def find_regions(graph: fx.Graph, modules: Modules) -> list[Region]:
-    """By the tags in `nn_module_stack`."""
-    one_node = {key: m for key, m in modules.by_id.items() if modules.is_one_node(m)}
-    found: list[Region] = []
+    """Return the nodes of each call of a layer, going by the tags in `nn_module_stack`."""
+    layers = {key: m for key, m in modules.by_id.items() if modules.is_one_node(m)}
+    regions: list[Region] = []
     inside: set[fx.Node] = set()
-    last = None
-    for node, autocasts in _calls(graph) if one_node else ():
+    last_tag = None
+    for node, autocasts in _calls(graph) if layers else ():
         if _serves_others(node, inside):
             continue
         tags = node.meta.get("nn_module_stack", ())
-        tag = next((tag for tag in tags if module_id(tag) in one_node), None)
+        tag = next((tag for tag in tags if module_id(tag) in layers), None)
         if tag is not None and node.op != "call_module" and node.target != "forward":
-            if tag != last:
-                found.append(Region(one_node[module_id(tag)], [], autocasts))
+            if tag != last_tag:
+                regions.append(Region(layers[module_id(tag)], [], autocasts))
                 inside = set()
-            found[-1].nodes.append(node)
+            regions[-1].nodes.append(node)
             inside.add(node)
-        last = tag
+        last_tag = tag
     if RELEASE.numbers_calls:
-        return found
-    return [call for region in found for call in _split_calls(region)]
+        return regions
+    return [call for region in regions for call in _split_calls(region)]
 
 
 def region_between(layer: nn.Module, first: fx.Node, last: fx.Node) -> Region:
-    """For `layer.forward(x)`, whose nodes have no tag."""
+    """Return the nodes from `first` to `last`, for `layer.forward(x)`, which has no tags."""
     calls = itertools.dropwhile(lambda call: call[0] is not first, _calls(first.graph))
     _, autocasts = next(calls)
     nodes = [first]
@@ -64,6 +64,7 @@ def region_between(layer: nn.Module, first: fx.Node, last: fx.Node) -> Region:
 
 
 def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, Autocasts]]:
+    """Yield each node that is a call, with the autocasts that are active there."""
     autocasts: Autocasts = ()
     for node in graph.nodes:
         if node.target is operators.ENTER_AUTOCAST:
@@ -75,7 +76,7 @@ def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, Autocasts]]:
 
 
 def _serves_others(node: fx.Node, inside: set[fx.Node]) -> bool:
-    """Arithmetic and assertions on the sizes of a layer's inputs also serve later nodes."""
+    """Tell whether it works on the sizes of a layer's inputs, which later nodes may use."""
     on_sizes = is_scalar(node) or node.target is operators.ASSERT_SCALAR
     return on_sizes and inside.isdisjoint(node.all_input_nodes)
 

@@ -1,1 +1,1 @@
-"""From an `Analysis` and the options to a `Plan`."""
+"""From an analysis and the options to a plan: the layout, the guards and the problems."""

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._analysis.declaration import Declaration
 from .._analysis.result import AnalysedInput, Analysis
 from .._analysis.sizes import place_sizes
 from .._base.paths import Key, NumberKey
 from .._dynamo.release import RELEASE
 from .._options import Options
-from .._records import Basis, Received, comparable
+from .._problems import Problem
+from .._records import Basis, Received, comparable_path
+from .._walk.result import WalkResult
 from . import pins
-from .problems import Problem
 
-_FALLBACK = (
+_UNCERTAIN = (
     "torch 2.3's input order is not certain, because {}. Inputs from there on follow their first "
     "use in the graph. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
 )
@@ -28,95 +30,100 @@ class Arrangement(NamedTuple):
     pin: Received | None = None
 
 
-def is_extra(one: AnalysedInput, options: Options) -> bool:
-    """2.3 did not pass it, or it has no source. It stays where this torch put it."""
-    if one.role == "tensor" and options.weights == "inputs":
-        return one.owned
-    return one.role == "float" or one.source is None
+def keeps_its_place(graph_input: AnalysedInput, options: Options) -> bool:
+    """Tell whether an input stays where this torch put it, since 2.3 had no place for it."""
+    if graph_input.role == "tensor" and options.weights == "inputs":
+        return graph_input.is_owned
+    return graph_input.role == "float" or graph_input.source is None
 
 
 def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement:
-    movable = [one for one in inputs if not is_extra(one, options)]
+    """Return the inputs in the order of their pin, or else in the one that `options` names."""
+    movable = [graph_input for graph_input in inputs if not keeps_its_place(graph_input, options)]
     derived = inputs
     if not RELEASE.is_reference:
-        derived = _in_order(analysis, inputs, movable, analysis.sequence)
-    chosen = Arrangement(inputs, "native")
+        derived = _reorder(analysis, inputs, movable, analysis.reference_order)
+    arrangement = Arrangement(inputs, "native")
     if options.order == "signature":
-        ranked = sorted((o for o in inputs if o.role != "size"), key=lambda o: _rank(analysis, o))
-        keys = [one.key for one in ranked]
-        chosen = Arrangement(_in_order(analysis, inputs, inputs, keys), "signature")
+        named = [graph_input for graph_input in inputs if graph_input.role != "size"]
+        named.sort(key=lambda graph_input: _signature_rank(analysis.declaration, graph_input))
+        keys = [graph_input.key for graph_input in named]
+        arrangement = Arrangement(_reorder(analysis, inputs, inputs, keys), "signature")
     elif options.order == "2.3":
-        chosen = Arrangement(derived, "derived")
+        arrangement = Arrangement(derived, "derived")
 
     problems = []
     try:
-        if pin := pins.find(options.pins, analysis.function, [one.record for one in derived]):
-            return Arrangement(_as_pinned(analysis, chosen.inputs, pin), "pinned", (), pin)
+        if pin := pins.find(options.pins, analysis.function, [given.record for given in derived]):
+            return Arrangement(_as_pinned(analysis, arrangement.inputs, pin), "pinned", (), pin)
     except pins.NoUsablePin as reason:
         text = f"{reason}. It follows order={options.order!r}. Record the pins again"
         problems.append(Problem(text))
-    if options.order == "2.3":
-        if doubt := _doubt(analysis, movable):
+    if options.order == "2.3" and not RELEASE.is_reference:
+        walk = analysis.walked.walk if analysis.walked else None
+        if doubt := _doubt(walk, movable):
             problems.append(doubt)
-            chosen = chosen._replace(basis="fallback")
-        problems += _missing_inputs(analysis)
-    return chosen._replace(problems=tuple(problems))
+            arrangement = arrangement._replace(basis="fallback")
+        if walk and analysis.is_whole:
+            problems += _missing_inputs(analysis, walk)
+    return arrangement._replace(problems=tuple(problems))
 
 
-def _in_order(analysis: Analysis, inputs: Inputs, movable: Inputs, keys: Sequence[Key]) -> Inputs:
-    moved, chosen = iter(place_sizes(keys, movable, analysis.dimensions)[0]), set(movable)
-    return [next(moved) if one in chosen else one for one in inputs]
+def _reorder(analysis: Analysis, inputs: Inputs, movable: Inputs, keys: Sequence[Key]) -> Inputs:
+    """Return the inputs with the movable ones in the order of `keys`, and sizes among them."""
+    moved, is_movable = iter(place_sizes(keys, movable, analysis.dimensions).inputs), set(movable)
+    return [next(moved) if graph_input in is_movable else graph_input for graph_input in inputs]
 
 
-def _rank(analysis: Analysis, one: AnalysedInput) -> tuple[object, ...]:
-    if one.path is None:
+def _signature_rank(declaration: Declaration, graph_input: AnalysedInput) -> tuple[object, ...]:
+    """Return a key that sorts arguments as declared, then weights, then inputs without a path."""
+    path = graph_input.path
+    if path is None:
         return (2,)
-    path = analysis.declaration.earliest(one.path, one.value) if one.role == "tensor" else one.path
-    return int(one.record.kind == "weight"), analysis.declaration.rank(path)
+    if graph_input.role == "tensor":
+        path = declaration.first_parameter(path, graph_input.value)
+    return int(graph_input.record.kind == "weight"), declaration.rank(path)
 
 
 def _as_pinned(analysis: Analysis, inputs: Inputs, pin: Received) -> Inputs:
-    by_path = {comparable(one.record.path): one for one in inputs}
-    by_path |= {one.record.path: one for one in inputs}
-    found = (by_path.get(i.path) or by_path.get(comparable(i.path)) for _, i in pin.inputs)
-    recorded = list(dict.fromkeys(filter(None, found)))
+    by_path = {comparable_path(given.record.path): given for given in inputs}
+    by_path |= {given.record.path: given for given in inputs}
+    matches = (by_path.get(i.path) or by_path.get(comparable_path(i.path)) for _, i in pin.inputs)
+    recorded = dict.fromkeys(filter(None, matches))
     if len(recorded) == len(inputs):
-        return recorded
+        return list(recorded)
     # Another specialisation than the recorded one: its sizes go before their tensors.
-    known = set(recorded)
-    movable = [one for one in inputs if one.role == "size" or one in known]
-    return _in_order(analysis, inputs, movable, [one.key for one in recorded])
+    movable = [given for given in inputs if given.role == "size" or given in recorded]
+    return _reorder(analysis, inputs, movable, [given.key for given in recorded])
 
 
-def _doubt(analysis: Analysis, movable: Inputs) -> Problem | None:
-    walk = analysis.walk
-    inputs = [one for one in movable if one.role != "size" and one.location.path]
-    if RELEASE.is_reference or len(inputs) < 2:
+def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
+    """Return why the derived order may not be 2.3's, or None if it is certain."""
+    inputs = [given for given in movable if given.role != "size" and given.location.path]
+    if len(inputs) < 2:
         return None
     if walk is None:
-        return Problem(_FALLBACK.format("Dynamo's frame is not available"))
+        return Problem(_UNCERTAIN.format("Dynamo's frame is not available"))
     if walk.doubt:
-        certain = set(list(walk.touches)[: walk.doubt.certain])
-        unsure = [one for one in inputs if one.key not in certain]
-        problem = Problem(_FALLBACK.format(walk.doubt.reason), walk.doubt.code, walk.doubt.line)
-        needed = 2
+        certain = set(list(walk.realised)[: walk.doubt.certain_count])
+        uncertain = [given for given in inputs if given.key not in certain]
+        problem = Problem(_UNCERTAIN.format(walk.doubt.reason), walk.doubt.code, walk.doubt.line)
+        enough = 2  # A single input that is left can only come last.
     else:
-        unsure = [one for one in inputs if one.key not in walk.touches]
-        path = unsure[0].record.path if unsure else ""
-        problem, needed = Problem(_FALLBACK.format(f"no code was seen to touch {path}")), 1
-    if len(unsure) < needed:
+        uncertain = [given for given in inputs if given.key not in walk.realised]
+        path = uncertain[0].record.path if uncertain else ""
+        problem, enough = Problem(_UNCERTAIN.format(f"no code was seen to use {path}")), 1
+    if len(uncertain) < enough:
         return None
     # 1.0.0 made attributes of all a module's tensors, and so had no doubt about their places.
-    if sum(not one.location.owned for one in unsure) < needed:
+    if sum(not given.location.is_owned for given in uncertain) < enough:
         return problem._replace(is_strict=False)
-    return problem._replace(is_strict=sum(not one.location.owned for one in inputs) > 1)
+    return problem._replace(is_strict=sum(not given.location.is_owned for given in inputs) > 1)
 
 
-def _missing_inputs(analysis: Analysis) -> Iterator[Problem]:
-    """2.3 passed a dynamic tensor whose size was read, and an integer that was only tested."""
-    if analysis.walk is None or not analysis.is_whole:
-        return
-    for key in analysis.walk.measured - {one.key for one in analysis.inputs} - analysis.static:
+def _missing_inputs(analysis: Analysis, walk: WalkResult) -> Iterator[Problem]:
+    """Yield a problem for each tensor or integer that 2.3 passed though only its size mattered."""
+    for key in walk.measured - {given.key for given in analysis.inputs} - analysis.static_keys:
         if any(type(d.expression) is not int for d in analysis.dimensions.get(key, ())):
             passed = "does not pass it" if isinstance(key, NumberKey) else "passes only its size"
             yield Problem(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from .._analysis.function import TracedFunction
-from .._records import Input, Received, comparable, tensor_paths
+from .._records import Input, Received, comparable_path, tensor_paths
 
 
 class NoUsablePin(Exception):
@@ -15,19 +15,21 @@ class NoUsablePin(Exception):
 def find(
     pins: Sequence[Received], function: TracedFunction, derived: list[Input]
 ) -> Received | None:
-    """`derived` has the graph's inputs in the order that 2.3's rules give."""
+    """Return this graph's pin, or None. `derived` has its inputs in the order of 2.3's rules."""
     name = function.name if pins else ""
-    tensors = frozenset(map(comparable, tensor_paths(derived)))
-    found = [pin for pin in pins if pin.identity == (name, tensors)]
-    if not found:
-        near = [pin for pin in pins if (pin.function, pin.module) == (name, function.module)]
-        if near and sum(item.kind not in ("size", "weight") for item in derived) > 1:
-            was, now = (", ".join(i.path for i in side) for side in (_inputs(near[0]), derived))
+    tensors = frozenset(map(comparable_path, tensor_paths(derived)))
+    candidates = [pin for pin in pins if pin.identity == (name, tensors)]
+    if not candidates:
+        namesakes = [pin for pin in pins if (pin.function, pin.module) == (name, function.module)]
+        if namesakes and sum(item.kind not in ("size", "weight") for item in derived) > 1:
+            was, now = (
+                ", ".join(i.path for i in side) for side in (_inputs(namesakes[0]), derived)
+            )
             raise NoUsablePin(f"its pin is stale: the inputs were ({was}) and are now ({now})")
         return None
 
     def order(inputs: Sequence[Input]) -> tuple[str, ...]:
-        return tuple(path for item in inputs if (path := comparable(item.path)) in tensors)
+        return tuple(path for item in inputs if (path := comparable_path(item.path)) in tensors)
 
     preferences: list[Callable[[Received], bool]] = [
         lambda pin: pin.module == function.module,
@@ -36,13 +38,13 @@ def find(
         lambda pin: order(_inputs(pin)) == order(derived),
     ]
     for fits in preferences:
-        found = list(filter(fits, found)) or found
-    if len({order(_inputs(pin)) for pin in found}) > 1:
+        candidates = list(filter(fits, candidates)) or candidates
+    if len({order(_inputs(pin)) for pin in candidates}) > 1:
         raise NoUsablePin("several functions of this name were recorded, with different orders")
     # Graphs with the same inputs may hold different weights, and then none of them says how.
-    if len({pin.weights for pin in found}) > 1:
-        return found[0].without("weights")
-    return found[0]
+    if len({pin.weights for pin in candidates}) > 1:
+        return candidates[0].without("weights")
+    return candidates[0]
 
 
 def _inputs(pin: Received) -> list[Input]:

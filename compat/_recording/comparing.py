@@ -34,31 +34,39 @@ class Finding(NamedTuple):
 def compare(
     recorded: Sequence[Received], received: Sequence[Received], accepted: Collection[str]
 ) -> list[Finding]:
-    """Every graph on each side needs one on the other that it does not differ from."""
+    """Return the differences, pairing each recorded graph with the nearest received one."""
     recorded, received = in_order(recorded), in_order(received)
-    found: dict[tuple[int, int], list[Finding]] = {}
+    by_pair: dict[tuple[int, int], list[Finding]] = {}
     for row, old in enumerate(recorded):
         for column, new in enumerate(received):
             if old.function == new.function and _is_same_namesake(old, new, recorded):
                 findings = (Finding(difference, old, new) for difference in _differences(old, new))
-                found[row, column] = [f for f in findings if not _is_accepted(f, accepted)]
+                by_pair[row, column] = [f for f in findings if not _is_accepted(f, accepted)]
 
     def distance(pair: tuple[int, int]) -> tuple[bool, bool, int]:
-        old, new = recorded[pair[0]], received[pair[1]]
-        return old.identity != new.identity, len(old.inputs) != len(new.inputs), len(found[pair])
+        row, column = pair
+        old, new = recorded[row], received[column]
+        return old.identity != new.identity, len(old.inputs) != len(new.inputs), len(by_pair[pair])
 
-    rows = set(range(len(recorded))) - {row for (row, _), some in found.items() if not some}
+    rows = set(range(len(recorded))) - {
+        row for (row, _), differences in by_pair.items() if not differences
+    }
     columns = set(range(len(received))) - {
-        column for (_, column), some in found.items() if not some
+        column for (_, column), differences in by_pair.items() if not differences
     }
     result: list[Finding] = []
-    for row, column in sorted(found, key=distance):
+    for row, column in sorted(by_pair, key=distance):
         if row in rows and column in columns:
-            result += found[row, column]
+            result += by_pair[row, column]
             rows, columns = rows - {row}, columns - {column}
-    lone = [Finding(_lone("missing", recorded[row]), recorded[row], None) for row in sorted(rows)]
-    lone += [Finding(_lone("new", received[at]), None, received[at]) for at in sorted(columns)]
-    return [finding for finding in lone if not _is_accepted(finding, accepted)] + result
+    unpaired = [
+        Finding(_unpaired("missing", recorded[row]), recorded[row], None) for row in sorted(rows)
+    ]
+    unpaired += [
+        Finding(_unpaired("new", received[column]), None, received[column])
+        for column in sorted(columns)
+    ]
+    return [finding for finding in unpaired if not _is_accepted(finding, accepted)] + result
 
 
 def _differences(old: Received, new: Received) -> Iterator[Difference]:
@@ -68,7 +76,7 @@ def _differences(old: Received, new: Received) -> Iterator[Difference]:
 
 
 def _is_same_namesake(old: Received, new: Received, recorded: Sequence[Received]) -> bool:
-    """First use tells apart functions of one name that have the same inputs in other orders."""
+    """Tell whether two graphs of one name are the same function's, by first use."""
     rivals = [
         other
         for other in recorded
@@ -78,7 +86,7 @@ def _is_same_namesake(old: Received, new: Received, recorded: Sequence[Received]
     return old.first_use == new.first_use or all(r.first_use != new.first_use for r in rivals)
 
 
-def _lone(state: str, graph: Received) -> Difference:
+def _unpaired(state: str, graph: Received) -> Difference:
     paths = [item.path for _, item in graph.inputs]
     more = f" and {len(paths) - 4} more" if len(paths) > 4 else ""
     return Difference(
@@ -91,13 +99,14 @@ def _is_accepted(finding: Finding, accepted: Collection[str]) -> bool:
     keys = {key, *operators}
     if key in operators or key == "operator_order":
         keys.add("operators")
-    keys |= {f"torch.ops.{one}" for one in operators}
-    return any(one in accepted or f"{finding.function}: {one}" in accepted for one in keys)
+    keys |= {f"torch.ops.{name}" for name in operators}
+    return any(name in accepted or f"{finding.function}: {name}" in accepted for name in keys)
 
 
 def message(
     findings: Sequence[Finding], recording: Recording, places: Places, name: str, torch: str
 ) -> str:
+    """Return the text of a failure of `verify`."""
     sentences = list(dict.fromkeys(_sentence(finding, places) for finding in findings))
     lines = [f"Backends receive something else on torch {torch} than {name} holds:"]
     lines += [f"  {sentence}" for sentence in sentences[:MAX_SENTENCES]]
@@ -119,6 +128,7 @@ def _sentence(finding: Finding, places: Places) -> str:
 
 
 def _advice(findings: Sequence[Finding], then: str | None, now: str) -> str:
+    """Return what has probably changed, the code or torch, and what to do about it."""
     if then is None:
         return (
             "This older file does not say which torch made it. Verify it on that torch: if it "
@@ -147,26 +157,28 @@ def _changed_code(finding: Finding) -> list[str]:
 
 
 def _diff(findings: Sequence[Finding]) -> list[str]:
-    """The lines of the file that would change, for the first graph that differs."""
-    pair = next(((old, new) for _, old, new in findings if old and new), None)
-    if pair is None:
+    """Return the lines of the file that would change, for the first graph that differs."""
+    first = next((finding for finding in findings if finding.old and finding.new), None)
+    if first is None or first.old is None:
         return []
-    keys = {finding.difference.key for finding in findings if finding[1:] == pair}
+    pair = first.old, first.new
+    keys = {finding.difference.key for finding in findings if (finding.old, finding.new) == pair}
+    if first.old.operators is not None:
+        keys.add("operators")
     lines = []
     for field in FIELDS:
-        if field.name in keys or field.name == "operators":
+        if field.name in keys:
             sides = [field.write(getattr(graph, field.name) or ()) for graph in pair]
-            if pair[0].operators is not None or field.name != "operators":
-                was, now = ([_line(field.name, item) for item in _each(side)] for side in sides)
-                changes = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
-                lines += [line for line in changes if not line.startswith("@@")]
+            was, now = ([_line(field.name, item) for item in _as_list(side)] for side in sides)
+            changes = list(difflib.unified_diff(was, now, n=0, lineterm=""))[2:]
+            lines += [line for line in changes if not line.startswith("@@")]
     more = (
         [f"... and {len(lines) - MAX_DIFF_LINES} more lines"] if len(lines) > MAX_DIFF_LINES else []
     )
-    return [f"Recorded (-) and now (+), in {pair[0].function}:", *lines[:MAX_DIFF_LINES], *more]
+    return [f"Recorded (-) and now (+), in {first.function}:", *lines[:MAX_DIFF_LINES], *more]
 
 
-def _each(value: object) -> list[object]:
+def _as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 

@@ -9,6 +9,7 @@ import linecache
 import os
 import re
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -29,6 +30,7 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Received:
+    """Return what a recording holds of this graph."""
     names = [str(node.target) for node in placeholders(gm.graph)]
     members = [
         (node.op, node.target, attribute_of(gm, node.target))
@@ -60,22 +62,22 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
 
 
 def places(gm: fx.GraphModule, layout: Layout) -> dict[str, str]:
-    """By operator, the line of the user's code that first uses it."""
+    """Return for each operator the line of the user's code that first uses it."""
     uses = [(_name(node), node) for node in _calls(gm)]
-    found = {}
+    by_operator = {}
     for name, node in reversed([*uses, *((SIZE_INPUT, user) for user in _size_users(gm, layout))]):
-        frames = _user_frames(node)
-        found[name] = f"{os.path.basename(frames[-1][0])} line {frames[-1][1]}" if frames else ""
-    return found
+        file, line = [("", 0), *_user_frames(node)][-1]
+        by_operator[name] = f"{os.path.basename(file)} line {line}" if file else ""
+    return by_operator
 
 
 def is_new(name: str) -> bool:
-    """torch 2.3.1 could not have given this operator."""
+    """Tell whether torch 2.3.1 could not have given this operator."""
     return name == SIZE_INPUT or operators.is_new(name) or operators.is_new(f"torch.ops.{name}")
 
 
 def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
-    """Those of subgraphs too. Layers have a field of their own."""
+    """Yield the calls of functions and methods, in subgraphs too."""
     for node in gm.graph.nodes:
         if node.op in ("call_function", "call_method"):
             yield node
@@ -86,7 +88,7 @@ def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def _name(node: fx.Node) -> str:
-    return operators.name_of(node).removeprefix("torch.ops.")
+    return operators.qualified_name(node).removeprefix("torch.ops.")
 
 
 def _size_users(gm: fx.GraphModule, layout: Layout) -> list[fx.Node]:
@@ -97,7 +99,7 @@ def _size_users(gm: fx.GraphModule, layout: Layout) -> list[fx.Node]:
 
 
 def _outputs(gm: fx.GraphModule) -> tuple[str, ...]:
-    """Such as `operator.add #2`, which is the second addition."""
+    """Return what makes each output, such as `operator.add #2` for the second addition."""
     makers: dict[object, str] = {}
     counts: collections.Counter[str] = collections.Counter()
     for node in gm.graph.nodes:
@@ -117,17 +119,18 @@ def _outputs(gm: fx.GraphModule) -> tuple[str, ...]:
 
 
 def _user_frames(node: fx.Node) -> list[tuple[str, int]]:
+    """Return the file and line of each caller of a node that is outside torch."""
     frames = _FRAME.findall(node.stack_trace or "")
     return [(file, int(line)) for file, line in frames if not file.startswith(_TORCH)]
 
 
 def _code(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
-    """A digest of each function outside torch that has made a node."""
+    """Return the name and a digest of each function outside torch that has made a node."""
     lines: dict[str, set[int]] = collections.defaultdict(set)
     for node in gm.graph.nodes:
         for file, line in _user_frames(node) if node.op.startswith("call") else ():
             lines[file].add(line)
-    found = {}
+    digests = {}
     for file, used in lines.items():
         text = linecache.getlines(file)
         try:
@@ -135,16 +138,24 @@ def _code(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
         except SyntaxError:  # A notebook's cell, or a file that has been edited since.
             continue
         for line in used:
-            for name, first, last in [f for f in functions if f[1] <= line <= f[2]][-1:]:
-                found[name] = _digest(filter(None, map(str.strip, text[first - 1 : last])))
-    return tuple(sorted(found.items()))
+            for name, first, last in [f for f in functions if f.first_line <= line <= f.last_line][
+                -1:
+            ]:
+                digests[name] = _digest(filter(None, map(str.strip, text[first - 1 : last])))
+    return tuple(sorted(digests.items()))
 
 
-def _functions(tree: ast.AST, prefix: str) -> Iterator[tuple[str, int, int]]:
-    """The name, first line and last line of each function, outer ones first."""
+class _Function(NamedTuple):
+    name: str
+    first_line: int
+    last_line: int
+
+
+def _functions(tree: ast.AST, prefix: str) -> Iterator[_Function]:
+    """Yield each function in the tree, outer ones first."""
     for child in ast.iter_child_nodes(tree):
         if isinstance(child, ast.FunctionDef):
-            yield prefix + child.name, child.lineno, child.end_lineno or child.lineno
+            yield _Function(prefix + child.name, child.lineno, child.end_lineno or child.lineno)
         if isinstance(child, ast.stmt):
             is_scope = isinstance(child, (ast.FunctionDef, ast.ClassDef))
             yield from _functions(child, f"{prefix}{child.name}." if is_scope else prefix)  # type: ignore[attr-defined]

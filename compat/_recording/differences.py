@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._records import Input, Received, comparable
+from .._records import Received, comparable_path
 
 
 class Difference(NamedTuple):
@@ -22,15 +22,14 @@ Compare = Callable[[Received, Received], Iterator[Difference]]
 
 
 def of_inputs(old: Received, new: Received) -> Iterator[Difference]:
-    def same(pair: tuple[str, Input]) -> tuple[str, str, str]:
+    def comparable(graph: Received) -> list[tuple[str, str, str]]:
         # A size goes by its symbol where 2.3's name for it is another size's symbol.
-        return (
-            "" if pair[1].kind == "size" else pair[0].rstrip("_"),
-            pair[1].kind,
-            comparable(pair[1].path),
-        )
+        return [
+            ("" if item.kind == "size" else name.rstrip("_"), item.kind, comparable_path(item.path))
+            for name, item in graph.inputs
+        ]
 
-    if list(map(same, old.inputs)) != list(map(same, new.inputs)):
+    if comparable(old) != comparable(new):
         was, now = ([item.path for _, item in graph.inputs] for graph in (old, new))
         if was == now:
             was, now = ([f"{i.path} ({i.kind}) as {n}" for n, i in g.inputs] for g in (old, new))
@@ -73,7 +72,7 @@ def of_operator_order(old: Received, new: Received) -> Iterator[Difference]:
 
 
 def of_size_operators(old: Received, new: Received) -> Iterator[Difference]:
-    """Each release computes a size in its own way, which matters only if the way is a new one."""
+    """Yield only the new operators on sizes, as each release computes sizes its own way."""
     for name in sorted(set(new.size_operators or ()) - set(old.size_operators or ())):
         yield Difference(name, f"new since the recording: {name}", (name,))
 
@@ -86,10 +85,10 @@ def of_outputs(old: Received, new: Received) -> Iterator[Difference]:
     elif was != now and sorted(was) == sorted(now):
         yield Difference("outputs", _change("output", was, now))
     else:
-        for position, pair in enumerate(zip(was, now, strict=True)):
-            if pair[0] != pair[1]:
-                text = f"output {position} came from {pair[0]} and comes from {pair[1]}"
-                yield Difference("outputs", text, tuple(one.partition(" ")[0] for one in pair))
+        for position, (before, after) in enumerate(zip(was, now, strict=True)):
+            if before != after:
+                text = f"output {position} came from {before} and comes from {after}"
+                yield Difference("outputs", text, (before.split(" ")[0], after.split(" ")[0]))
 
 
 def _uses(count: int) -> str:
@@ -97,13 +96,14 @@ def _uses(count: int) -> str:
 
 
 def _change(noun: str, was: Sequence[str], now: Sequence[str]) -> str:
+    """Return how one list of names differs from another."""
     new, gone = _listed(now, was), _listed(was, now)
     if new or gone:
         parts = (
             f"{word} {noun}s: {names}" for word, names in (("new", new), ("lost", gone)) if names
         )
         return "; ".join(parts)
-    moved = [at for at, pair in enumerate(itertools.zip_longest(was, now)) if pair[0] != pair[1]]
+    moved = [index for index, (a, b) in enumerate(itertools.zip_longest(was, now)) if a != b]
     if len(was) != len(now):
         return f"there were {len(was)} {noun}s and are {len(now)}, from number {moved[0]} on"
     if len(moved) == 2:
@@ -115,5 +115,6 @@ def _change(noun: str, was: Sequence[str], now: Sequence[str]) -> str:
 
 
 def _listed(names: Sequence[str], others: Sequence[str]) -> str:
+    """Return the first few of the names that are not among the others."""
     only = sorted(set(names) - set(others), key=names.index)
     return ", ".join(only[:3]) + (f" and {len(only) - 3} more" if len(only) > 3 else "")

@@ -23,11 +23,12 @@ class Field(NamedTuple):
     compare: Compare | None = None
 
 
-def entry(holder: object, key: str, kind: type) -> Any:
-    if not isinstance(holder, dict) or type(holder.get(key)) is not kind:
+def entry(document: object, key: str, kind: type) -> Any:
+    """Return a value of this kind from a JSON object, or raise ValueError."""
+    if not isinstance(document, dict) or type(document.get(key)) is not kind:
         wanted = {str: "a string", list: "a list", int: "a number"}[kind]
-        raise ValueError(f"{str(holder)[:80]} lacks {key!r}, {wanted}")
-    return holder[key]
+        raise ValueError(f"{str(document)[:80]} lacks {key!r}, {wanted}")
+    return document[key]
 
 
 def _text(value: object) -> str:
@@ -47,7 +48,7 @@ def _texts(value: object) -> tuple[str, ...]:
 
 
 def _pairs(name: str, since: int, key: str, kind: type, compare: Compare | None = None) -> Field:
-    """A field whose items each have a name and one more value."""
+    """Return a field whose items each have a name and one more value."""
     return Field(
         name,
         since,
@@ -74,7 +75,7 @@ def _read_inputs(value: object) -> tuple[tuple[str, Input], ...]:
 
 
 def _write_weights(weights: Iterable[str]) -> object:
-    """One line for each layer: `fc.weight` and `fc.bias` give `fc: weight, bias`."""
+    """Return one line for each layer: `fc.weight` and `fc.bias` give `fc: weight, bias`."""
     lines = []
     for member, group in itertools.groupby(weights, lambda name: name.partition(".")[0]):
         inner = ", ".join(name.partition(".")[2] for name in group)

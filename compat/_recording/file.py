@@ -34,13 +34,14 @@ class Recording(NamedTuple):
 
 
 def location(path: object) -> Path:
+    """Return the path of a recording, or raise RecordingError if it is none."""
     if not isinstance(path, (str, os.PathLike)):
         raise RecordingError(f"A recording is named by its path, and {path!r} is not one.")
     return Path(path)
 
 
 def in_order(graphs: Iterable[Received]) -> list[Received]:
-    """Sorted and without repeats, so that the order of compilation never shows in a diff."""
+    """Return the graphs sorted and without repeats, so that their order never shows in a diff."""
     return sorted(set(graphs), key=lambda graph: (graph.function, graph.module, repr(graph)))
 
 
@@ -77,7 +78,7 @@ def write(path: Path, recording: Recording) -> None:
 
 
 def _format(graph: Received) -> str:
-    """One line for each item of a list, so that a change is a small diff."""
+    """Return a graph as JSON with one line for each item, so that a change is a small diff."""
     lines = []
     for field in FIELDS:
         value = field.write(getattr(graph, field.name))
@@ -90,6 +91,7 @@ def _format(graph: Received) -> str:
 
 
 def read(path: object) -> Recording:
+    """Return the recording in a file, or raise RecordingError with the cause."""
     path = location(path)
     document = _parse(path, _text(path))
     if type(document) is not dict or document.get("format") != FORMAT:

@@ -39,8 +39,10 @@ class GraphReport:
         lines += _aligned([["input", "kind", "torch", "backend", "becomes"], *cells])
         lists = {
             "weights": self.weights,
-            "translated": [f"{what} ({count})" for what, count in self.translated],
-            "not on 2.3": [f"{name} ({at})" if at else name for name, at in self.new_operators],
+            "translated": [f"{translation} ({count})" for translation, count in self.translated],
+            "not on 2.3": [
+                f"{name} ({place})" if place else name for name, place in self.new_operators
+            ],
             "layers": [f"{name} ({cls})" for name, cls in self.layers],
         }
         lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]

@@ -15,10 +15,9 @@ from .._analysis.function import TracedFunction
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
 from .._records import Received
-from .._rewrite.draft import TRANSLATED, ModelState
+from .._rewrite.editor import TRANSLATED, ModelState
+from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import Layout
-from .._rewrite.passes.numbers import SubstituteNumbers
-from .._rewrite.twins import tensors_of
 from . import describing
 from .report import GraphReport, Row
 
@@ -26,6 +25,8 @@ logger = logging.getLogger("compat")
 
 
 class Seen(NamedTuple):
+    """One graph that a wrapped backend has received."""
+
     graph: Received
     report: GraphReport
     # By operator, where the user's code first uses it.
@@ -48,8 +49,9 @@ def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
 
 
 def announce(
-    function: TracedFunction, gm: fx.GraphModule, layout: Layout, held: ModelState
+    function: TracedFunction, gm: fx.GraphModule, layout: Layout, state: ModelState
 ) -> None:
+    """Tell every watcher, and the logger, of a graph that a backend is about to get."""
     if not _watchers and not logger.isEnabledFor(logging.DEBUG):
         return
     graph, places = describing.describe(function, gm, layout), describing.places(gm, layout)
@@ -57,7 +59,7 @@ def announce(
     report = GraphReport(
         graph.function,
         layout.basis,
-        _rows(gm, layout, held),
+        _rows(gm, layout, state),
         graph.layers,
         graph.weights or (),
         tuple(translated.items()),
@@ -68,34 +70,31 @@ def announce(
         watcher(Seen(graph, report, places))
 
 
-def _rows(gm: fx.GraphModule, layout: Layout, held: ModelState) -> tuple[Row, ...]:
-    kept = {name: position for position, name in enumerate(layout.order)}
+def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, ...]:
+    backend_positions = {name: position for position, name in enumerate(layout.order)}
     targets = [node.target for node in placeholders(gm.graph)]
-    fates = {name: f"constant {value!r}" for name, value in held.floats.items()}
-    for rewrite in layout.rewrites:
-        if isinstance(rewrite, SubstituteNumbers):
-            fates |= {name: f"constant {value!r}" for name, value in rewrite.integers.items()}
-            fates |= {n: f"same as {layout.inputs[m].path}" for n, m in rewrite.repeats.items()}
     members = _members(gm)
     rows = []
     for position, (name, item) in enumerate(layout.inputs.items()):
-        if name in kept:
-            becomes = f"input {targets[kept[name]]}"
-        elif name in held.weights:
-            becomes = members.get(id(held.weights[name]), "unused")
+        if name in backend_positions:
+            becomes = f"input {targets[backend_positions[name]]}"
+        elif name in state.weights:
+            becomes = members.get(id(state.weights[name]), "unused")
+        elif name in state.floats:
+            becomes = f"constant {state.floats[name]!r}"
         else:
-            becomes = fates.get(name, "read from its tensor")
-        rows.append(Row(item.path, item.kind, position, kept.get(name), becomes))
+            becomes = layout.removed_inputs[name]
+        rows.append(Row(item.path, item.kind, position, backend_positions.get(name), becomes))
     return tuple(rows)
 
 
 def _members(gm: fx.GraphModule) -> dict[int, str]:
-    """By a tensor's id, where the graph holds it."""
-    found = {}
+    """Return where the graph holds each tensor, by the tensor's id."""
+    places = {}
     for node in gm.graph.nodes:
         member = attribute_of(gm, node.target) if node.op in ("get_attr", "call_module") else None
         if isinstance(member, torch.Tensor):
-            found[id(member)] = f"attribute {node.target}"
+            places[id(member)] = f"attribute {node.target}"
         for _, tensor in tensors_of(member) if isinstance(member, torch.nn.Module) else ():
-            found.setdefault(id(tensor), f"attribute of layer {node.target}")
-    return found
+            places.setdefault(id(tensor), f"attribute of layer {node.target}")
+    return places

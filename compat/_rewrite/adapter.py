@@ -11,7 +11,7 @@ import torch
 
 from .._dynamo import backends, graphs
 from .._dynamo.backends import Code
-from .draft import ModelState
+from .editor import ModelState
 from .layout import Layout
 
 # Takes Dynamo's arguments as one tuple.
@@ -28,7 +28,9 @@ def plain_adapter(compiled: Code, layout: Layout) -> Code:
     is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
     if layout.keeps_arguments and not is_frozen:
         return compiled
-    return _generate(["def reorder(*a):"], layout, {"compiled": graphs.ready(compiled)})
+    return _generate(
+        ["def reorder(*a):"], layout, {"compiled": graphs.without_lazy_forward(compiled)}
+    )
 
 
 def checking_adapter(
@@ -47,15 +49,15 @@ def checking_adapter(
     differences = []
     for name, weight in state.weights.items():
         position = layout.given_positions[name]
-        scope[f"held{position}"] = weight
-        differences.append(f"a[{position}] is not held{position}")
+        scope[f"expected{position}"] = weight
+        differences.append(f"a[{position}] is not expected{position}")
     for name, value in state.floats.items():
         position = layout.given_positions[name]
         if value == 0 or math.isnan(value):  # 0.0 equals -0.0, and nan equals nothing.
             differences.append(f"str(a[{position}].item()) != '{value}'")
         else:
-            scope[f"held{position}"] = value
-            differences.append(f"a[{position}].item() != held{position}")
+            scope[f"expected{position}"] = value
+            differences.append(f"a[{position}].item() != expected{position}")
     if has_changed:
         scope["has_changed"] = has_changed
         differences.append("has_changed()")

@@ -12,9 +12,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from .._dynamo.graphs import PlaceholderName
 from .._dynamo.sources import Source
 from .._records import Basis, Input
-from .draft import ModelState, Rewrite
+from .editor import ModelState, Rewrite
 
 Item = TypeVar("Item")
 # What a graph holds of a model: a weight or a float by its placeholder's name, or a layer's key.
@@ -40,13 +41,15 @@ class Layout:
     order: tuple[str, ...]
     basis: Basis
     # A new target and a new node name, for the placeholders that get one.
-    renamed: Mapping[str, tuple[str, str]] = field(default_factory=dict)
+    renamed: Mapping[str, PlaceholderName] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
     # What the graph holds itself, and so differs from one model to the next. A weight may also
     # be in `order`. Layers are known by the id of the one that was traced.
     weights: Mapping[str, Source] = field(default_factory=dict)
     floats: tuple[str, ...] = ()
     layers: Mapping[int, HeldLayer] = field(default_factory=dict)
+    # For reports: what has become of each placeholder that is not in `order`.
+    removed_inputs: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -76,14 +79,18 @@ class Layout:
 
     def releasing(self, parts: frozenset[Part]) -> Layout:
         """Return this layout with these parts as inputs again, and their layers inlined."""
-        held = [*self.weights, *self.floats]
-        added = [name for name in held if name in parts and name not in self.order]
+        held_inputs = [*self.weights, *self.floats]
+        added = [name for name in held_inputs if name in parts and name not in self.order]
         return dataclasses.replace(
             self,
             order=(*self.order, *added),
             weights={name: source for name, source in self.weights.items() if name not in parts},
             floats=tuple(name for name in self.floats if name not in parts),
-            layers={k: v for k, v in self.layers.items() if parts.isdisjoint([k, *v.inputs])},
+            layers={
+                key: layer
+                for key, layer in self.layers.items()
+                if parts.isdisjoint([key, *layer.inputs])
+            },
         )
 
     def held_part_of(self, state: ModelState) -> ModelState:

@@ -9,62 +9,72 @@ from typing import NamedTuple
 from torch import fx, nn
 
 from .._dynamo import graphs
-from .draft import TRANSLATED, Draft, ModelState, Topic
+from .editor import TRANSLATED, GraphEditor, ModelState
 from .layout import Layout
 
 # The key of `node.meta` under which a placeholder has its `Input`.
 INPUT = "compat_input"
 
 
+class LayerCopy(NamedTuple):
+    # The layer's key in the layout.
+    key: int
+    module: nn.Module
+
+
 class Rebuilt(NamedTuple):
     gm: fx.GraphModule
-    # Its copy of each layer, with the layer's key in the layout.
-    layer_copies: tuple[tuple[int, nn.Module], ...] = ()
+    layer_copies: tuple[LayerCopy, ...] = ()
 
 
 class RewriteFailed(Exception):
     """One rewrite has a fault, which is the cause of this exception."""
 
-    def __init__(self, topic: Topic) -> None:
-        super().__init__(topic)
-        self.topic = topic
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
 
 
 @contextlib.contextmanager
-def blaming(topic: Topic) -> Iterator[None]:
+def blaming(rewrite_name: str) -> Iterator[None]:
+    """Turn any exception into RewriteFailed for this rewrite."""
     try:
         yield
     except Exception as error:
-        raise RewriteFailed(topic) from error
+        raise RewriteFailed(rewrite_name) from error
 
 
-def rebuild(gm: fx.GraphModule, layout: Layout, held: ModelState) -> Rebuilt:
+def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
+    """Return a graph module that follows the layout and holds this model's state."""
     if layout.keeps_graph:
         return Rebuilt(gm)
-    draft = _copy_in_order(gm, layout, held)
+    editor = _copy_in_order(gm, layout, state)
     for rewrite in layout.rewrites:
-        with blaming(rewrite.topic):
-            rewrite.apply(draft)
-            draft.graph.lint()
+        with blaming(rewrite.name):
+            rewrite.apply(editor)
+            editor.graph.lint()
     for name in layout.inputs.keys() - layout.order:
-        draft.graph.erase_node(draft.nodes[name])  # Fails if a rewrite has left a user behind.
-        draft.nodes[name].meta.clear()  # The graph remembers the node, and this refers to a weight.
-    result = graphs.new_module(gm, draft.graph, draft.members, draft.member_ranks)
-    result.meta.update(draft.meta)
-    if draft.translated:
-        result.meta[TRANSLATED] = draft.translated
-    copies = {key: draft.members[name].value for key, name in draft.names.items()}
-    return Rebuilt(result, tuple((k, v) for k, v in copies.items() if isinstance(v, nn.Module)))
+        editor.graph.erase_node(editor.nodes[name])  # Fails if a rewrite has left a user behind.
+        editor.nodes[name].meta.clear()  # The graph remembers the node, which refers to a weight.
+    result = graphs.new_module(gm, editor.graph, editor.members, editor.member_ranks)
+    result.meta.update(editor.meta)
+    if editor.translations:
+        result.meta[TRANSLATED] = editor.translations
+    members = {key: editor.members[name].value for key, name in editor.member_names.items()}
+    copies = (
+        LayerCopy(key, value) for key, value in members.items() if isinstance(value, nn.Module)
+    )
+    return Rebuilt(result, tuple(copies))
 
 
-def _copy_in_order(gm: fx.GraphModule, layout: Layout, held: ModelState) -> Draft:
-    """Inputs that are to be dropped come after the others."""
+def _copy_in_order(gm: fx.GraphModule, layout: Layout, state: ModelState) -> GraphEditor:
+    """Copy the graph, with the backend's inputs first and those to be removed behind them."""
     graph = fx.Graph()
-    old = {node.name: node for node in gm.graph.nodes}
+    old_nodes = {node.name: node for node in gm.graph.nodes}
     nodes: dict[str, fx.Node] = {}
-    for name in dict.fromkeys([*layout.order, *layout.inputs, *old]):
-        renamed = layout.renamed.get(name)
-        nodes[name] = graphs.copy_node(graph, old[name], lambda n: nodes[n.name], renamed)
+    for name in dict.fromkeys([*layout.order, *layout.inputs, *old_nodes]):
+        new_name = layout.renamed.get(name)
+        nodes[name] = graphs.copy_node(graph, old_nodes[name], lambda n: nodes[n.name], new_name)
     for name in layout.order:
         nodes[name].meta[INPUT] = layout.inputs[name]
-    return Draft(gm, graph, nodes, held)
+    return GraphEditor(gm, graph, nodes, state)

@@ -22,18 +22,19 @@ from .values import (
     Loaded,
     NativeMethod,
     Object,
+    Polyfill,
     Raised,
-    Stub,
     Super,
     Tensor,
     Value,
-    natively,
+    run_builtin,
 )
 
 METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def get(walk: Walk, target: Value, name: str) -> Value:
+    """Return `target.name`, walking any property or `__getattr__` on the way."""
     if isinstance(target, Tensor):
         return tensors.attribute(walk, target, name)
     if isinstance(target, Super):
@@ -41,7 +42,7 @@ def get(walk: Walk, target: Value, name: str) -> Value:
         cls = receiver.live if inherits(receiver.cls, type) else receiver.cls
         return _bind(walk, class_attribute(cls, name, target.after), receiver, name)
     if target is UNKNOWN and name in ("__enter__", "__exit__"):  # Such as `torch.no_grad()`.
-        return Stub(_switch_mode)
+        return Polyfill(_enter_or_exit_mode)
     if target is UNKNOWN or isinstance(target, CALLABLES):
         return UNKNOWN
     if not isinstance(target, Object):
@@ -62,7 +63,7 @@ def get(walk: Walk, target: Value, name: str) -> Value:
     return walk.call(hook, [name])
 
 
-def _switch_mode(walk: Walk, *_: Value) -> Value:
+def _enter_or_exit_mode(walk: Walk, *_: Value) -> Value:
     walk.cursor.pass_mode_switch()
     return UNKNOWN
 
@@ -73,17 +74,17 @@ def _has_torch_forward(walk: Walk, target: Object) -> bool:
 
 
 def python_method(walk: Walk, target: Object, name: str) -> Bound | None:
-    """The special method, if the class defines it in Python. nn.Module's own are built in here."""
-    found = class_attribute(target.cls, name)
-    if type(found) is not types.FunctionType or found is vars(nn.Module).get(name):
+    """Return the special method, if the class defines it in Python and is not nn.Module."""
+    function = class_attribute(target.cls, name)
+    if type(function) is not types.FunctionType or function is vars(nn.Module).get(name):
         return None
-    return Bound(walk.heap.adopt(found, attribute_path(target.path, name)), (target,))
+    return Bound(walk.heap.load_realised(function, attribute_path(target.path, name)), (target,))
 
 
 def lookup(walk: Walk, target: Object, name: str) -> Value:
-    """`object.__getattribute__`, which here also finds a module's weights and submodules."""
+    """Do what `object.__getattribute__` does, and also find a module's weights and children."""
     if name == "__class__":
-        return walk.heap.adopt(target.cls, attribute_path(target.path, name))
+        return walk.heap.load_realised(target.cls, attribute_path(target.path, name))
     on_class = class_attribute(target.cls, name)
     if type(on_class) is not property:
         if name in target.fields:
@@ -91,97 +92,107 @@ def lookup(walk: Walk, target: Object, name: str) -> Value:
         if name == "__dict__" and target.live is MISSING:
             return target.fields
         if name in (fields := static.field_names(target.cls)):
-            return natively(operator.getitem, target.content, fields.index(name))
+            return run_builtin(operator.getitem, target.content, fields.index(name))
         if inherits(target.cls, type) and type(on_class) not in static.SLOTS:
             members = class_attribute(target.live, "_member_map_")  # Those of an Enum.
             if members is not MISSING and name in members:
                 return _read(walk, target, name, members[name])
-            if (found := class_attribute(target.live, name)) is not MISSING:
-                return _bind(walk, found, target, name, on_class=True)
+            if (entry := class_attribute(target.live, name)) is not MISSING:
+                return _bind(walk, entry, target, name, on_class=True)
         elif (
-            target.live is not MISSING and (own := static.stored(target.live, name)) is not MISSING
+            target.live is not MISSING
+            and (stored := static.stored(target.live, name)) is not MISSING
         ):
             return _read(
-                walk, target, name, dict(own) if type(own) is types.MappingProxyType else own
+                walk,
+                target,
+                name,
+                dict(stored) if type(stored) is types.MappingProxyType else stored,
             )
     return _bind(walk, on_class, target, name)
 
 
 def _read(walk: Walk, target: Object, name: str, live: Any) -> Value:
-    owned = rules.owns_attributes(walk, target)
+    """Return the walk's value for an attribute's live value."""
+    is_owned = rules.owns_attributes(walk, target)
     return rules.load_global_or_attribute(
-        walk, walk.heap.load(live, attribute_path(target.path, name), owned)
+        walk, walk.heap.load(live, attribute_path(target.path, name), is_owned)
     )
 
 
-def _bind(walk: Walk, found: Any, target: Object, name: str, on_class: bool = False) -> Value:
-    """The descriptor protocol, for an entry of the target's class or, `on_class`, of the target."""
-    kind, path = type(found), attribute_path(target.path, name)
-    if found is MISSING or kind in static.SLOTS:
+def _bind(walk: Walk, entry: Any, target: Object, name: str, on_class: bool = False) -> Value:
+    """Apply the descriptor protocol to an entry of the target's class, or `on_class` its own."""
+    kind, path = type(entry), attribute_path(target.path, name)
+    if entry is MISSING or kind in static.SLOTS:
         raise Raised(AttributeError)
-    cls = target if inherits(target.cls, type) else walk.heap.adopt(target.cls)
-    assert isinstance(cls, Object)
+    cls: Any = target if inherits(target.cls, type) else walk.heap.load_realised(target.cls)
     if kind is staticmethod:
-        return walk.heap.adopt(found.__func__, path)
+        return walk.heap.load_realised(entry.__func__, path)
     if kind is types.ClassMethodDescriptorType or (
-        kind is classmethod and static.from_torch(found.__func__)
+        kind is classmethod and static.from_torch(entry.__func__)
     ):
-        return walk.heap.adopt(found.__get__(None, cls.live), path)
+        return walk.heap.load_realised(entry.__get__(None, cls.live), path)
     if kind is classmethod:
-        return Bound(walk.heap.adopt(found.__func__, path), (cls,))
+        return Bound(walk.heap.load_realised(entry.__func__, path), (cls,))
     if not on_class:
         if kind in METHODS:
-            return Bound(walk.heap.adopt(found, path), (target,))
+            return Bound(walk.heap.load_realised(entry, path), (target,))
         if kind is property:
-            return walk.call(walk.heap.adopt(found.fget, path), [target])
+            return walk.call(walk.heap.load_realised(entry.fget, path), [target])
         if kind.__name__ == "cached_property":
-            return walk.call(walk.heap.adopt(found.func, path), [target])
+            return walk.call(walk.heap.load_realised(entry.func, path), [target])
         if kind.__name__ == "_lru_cache_wrapper":
-            return Bound(walk.heap.adopt(found, path), (target,))
+            return Bound(walk.heap.load_realised(entry, path), (target,))
         if type(getter := class_attribute(kind, "__get__")) is types.FunctionType:
-            return walk.call(walk.heap.adopt(getter), [walk.heap.adopt(found, path), target, cls])
-    return _read(walk, target, name, found)
+            return walk.call(
+                walk.heap.load_realised(getter), [walk.heap.load_realised(entry, path), target, cls]
+            )
+    return _read(walk, target, name, entry)
 
 
 def _of_builtin(walk: Walk, target: Value, name: str) -> Value:
+    """Return an attribute of a constant or of a built-in container."""
     if type(target) is tuple and name == "numel":  # A slice of a shape that was an input.
-        return Bound(walk.heap.adopt(torch.Size.numel), (target,))
+        return Bound(walk.heap.load_realised(torch.Size.numel), (target,))
     if not hasattr(target, name):
         raise Raised(AttributeError)
     if name == "__class__":
-        return walk.heap.adopt(type(target))
+        return walk.heap.load_realised(type(target))
     if callable(value := getattr(target, name)):
         return Bound(NativeMethod(name), (target,))
     return value if type(value) in CONSTANTS or type(target) is slice else UNKNOWN
 
 
 def assign(walk: Walk, target: Value, name: str, value: Value) -> None:
+    """Do `target.name = value`, walking any property or `__setattr__` on the way."""
     if not isinstance(target, Object):
         return
-    found = class_attribute(target.cls, name)
+    entry = class_attribute(target.cls, name)
     if hook := python_method(walk, target, "__setattr__"):
         walk.call(hook, [name, value])
-    elif type(found) is property:
-        walk.call(walk.heap.adopt(found.fset), [target, value])
+    elif type(entry) is property:
+        walk.call(walk.heap.load_realised(entry.fset), [target, value])
     else:
         overwrite(walk, target, name, value)
 
 
 def overwrite(walk: Walk, target: Object, name: str, value: Value) -> None:
-    """`object.__setattr__`."""
+    """Do what `object.__setattr__` does, to the walk's view of the object only."""
     target.fields[name] = value
     if target.live is not MISSING:
         before = static.stored(target.live, name)
         if replaces(walk, Loaded(before, None, False), value) and inherits(target.cls, nn.Module):
-            walk.found.changed.add(id(target.live))
+            walk.findings.changed.add(id(target.live))
 
 
 def replaces(walk: Walk, old: Value, new: Value) -> bool:
-    """Note that `new` takes the place of `old`, unless it is `old` changed in place."""
+    """Note that `new` takes the place of `old`. False if it is only `old`, changed in place."""
     old, new = (value.origin if isinstance(value, Tensor) else value for value in (old, new))
     if not isinstance(old, Loaded):
         return True
     if isinstance(new, Loaded) and new.live is old.live:
         return False
-    walk.found.changed.update(map(id, [old.live, *(item for _, item in static.entries(old.live))]))
+    walk.findings.changed.update(
+        map(id, [old.live, *(item for _, item in static.entries(old.live))])
+    )
     return True

@@ -18,21 +18,21 @@ from .._base.paths import AccessPath
 from .._base.static import MISSING, class_attribute, inherits
 from .._dynamo.operators import DISABLE, INLINE
 from . import attributes, machine, rules, tensors
-from .cursor import name_of
+from .cursor import operation_name
+from .polyfills import methods, modules, polyfill_for
 from .state import Walk
-from .stubs import methods, modules, stub_for
 from .values import (
     UNKNOWN,
     Bound,
+    CannotFollow,
     Cell,
-    Ended,
-    Exhausted,
     Function,
     Keywords,
-    Lost,
     NativeMethod,
     Object,
-    Stub,
+    OutOfBudget,
+    Polyfill,
+    ReachedBreak,
     Value,
 )
 
@@ -41,10 +41,11 @@ _SILENT = ("logging", "warnings")
 
 
 def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """Return the result of calling one of the walk's values."""
     callee = rules.operand(walk, callee)
     if isinstance(callee, Bound):
         return call(walk, callee.function, [*callee.args, *args], callee.kwargs | kwargs)
-    if isinstance(callee, Stub):
+    if isinstance(callee, Polyfill):
         return callee.function(walk, *args, **kwargs)
     if isinstance(callee, NativeMethod):
         return methods.call(walk, callee.name, *args, **kwargs)
@@ -54,21 +55,21 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
     if not isinstance(callee, Object):
         return rules.opaque_call(walk, args, kwargs)
     live, cls = callee.live, callee.cls
-    if stub := stub_for(live):
-        return stub(walk, *args, **kwargs)
+    if polyfill := polyfill_for(live):
+        return polyfill(walk, *args, **kwargs)
     if _is_function_apply(live):
-        owner = walk.heap.adopt(live.__self__, callee.path and callee.path.base)
+        owner = walk.heap.load_realised(live.__self__, callee.path and callee.path.base)
         return _apply_function(walk, owner, args, kwargs)
     if INLINE in static.instance_dict(live):  # A scripted or compiled function.
         return call(walk, attributes.get(walk, callee, INLINE), args, kwargs)
     if cls is types.FunctionType:
-        return _function(walk, callee, args, kwargs)
+        return _call_python_function(walk, callee, args, kwargs)
     if (
         walk.cursor.calls(live)
         or cls is types.BuiltinFunctionType
-        or static.home(cls) == "torch._ops"
+        or static.module_name(cls) == "torch._ops"
     ):
-        return _operation(walk, live, args, kwargs)
+        return _call_graph_operation(walk, live, args, kwargs)
     if inherits(cls, type):
         return _construct(walk, callee, args, kwargs)
     if cls in attributes.METHODS:
@@ -77,27 +78,25 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
         parts = [attributes.get(walk, callee, name) for name in ("__func__", "__self__")]
         return call(walk, parts[0], [parts[1], *args], kwargs)
     if inherits(cls, functools.partial):
-        function, first, named = (
-            attributes.get(walk, callee, n) for n in ("func", "args", "keywords")
-        )
-        assert isinstance(first, tuple) and isinstance(named, dict)
+        fields: list[Any] = [attributes.get(walk, callee, n) for n in ("func", "args", "keywords")]
+        function, first, named = fields
         rules.operands(walk, *first, *named.values())
         return call(walk, function, [*first, *args], named | kwargs)
     special = class_attribute(cls, "__call__")
     if inherits(cls, nn.Module) and static.from_torch(special):
         return modules.call(walk, callee, *args, **kwargs)
     if type(special) is types.FunctionType:
-        return call(walk, walk.heap.adopt(special, callee.path), [callee, *args], kwargs)
+        return call(walk, walk.heap.load_realised(special, callee.path), [callee, *args], kwargs)
     if cls.__name__ == "_lru_cache_wrapper":
         return call(walk, attributes.get(walk, callee, "__wrapped__"), args, kwargs)
-    return _operation(walk, live, args, kwargs)
+    return _call_graph_operation(walk, live, args, kwargs)
 
 
-def _operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: Keywords) -> Value:
-    """A call of torch's or NumPy's, or of anything else that Dynamo left in the graph."""
+def _call_graph_operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """Call something that Dynamo has left in the graph, such as a torch function."""
     name = (
-        name_of(live)
-        if static.home(live).startswith(("torch", "numpy")) or walk.cursor.calls(live)
+        operation_name(live)
+        if static.module_name(live).startswith(("torch", "numpy")) or walk.cursor.calls(live)
         else ""
     )
     if not name:
@@ -110,18 +109,21 @@ def _operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: Keywords) -
     return UNKNOWN
 
 
-def _function(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
-    live, home = callee.live, static.home(callee.live)
-    package = home.partition(".")[0]
+def _call_python_function(
+    walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords
+) -> Value:
+    """Walk into a function, unless Dynamo has not traced through it."""
+    live, defined_in = callee.live, static.module_name(callee.live)
+    package = defined_in.partition(".")[0]
     if vars(live).get(DISABLE) and walk.cursor.finished:
-        raise Ended
+        raise ReachedBreak
     if package in _SILENT:
         return UNKNOWN
-    if home in _MODULE_CODE and live.__name__ in modules.METHODS:
+    if defined_in in _MODULE_CODE and live.__name__ in modules.METHODS:
         return call(walk, modules.METHODS[live.__name__], args, kwargs)
     if walk.cursor.calls(live) or package == "numpy":
-        return _operation(walk, live, args, kwargs)
-    if home in ("torch.nn.functional", "torch.functional") and live.__name__[0] != "_":
+        return _call_graph_operation(walk, live, args, kwargs)
+    if defined_in in ("torch.nn.functional", "torch.functional") and live.__name__[0] != "_":
         rules.torch_function(walk, args, kwargs)  # An operation to 2.3, whatever this release does.
     function = _read_function(walk, callee)
     if package != "torch" and package not in sys.stdlib_module_names:
@@ -130,21 +132,22 @@ def _function(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keyword
     depth = len(walk.frames)
     try:
         return _enter(walk, function, args, kwargs)
-    except Exhausted:
+    except OutOfBudget:
         raise
-    except Lost:
+    except CannotFollow:
         del walk.frames[depth:]
         return rules.opaque_call(walk, args, kwargs)
 
 
 def _read_function(walk: Walk, callee: Object) -> Function:
+    """Return the walk's view of a live function: its code, defaults and closure."""
     live = callee.live
 
     def load(value: object, store: str, key: object, *then: str) -> Value:
         path = callee.path and AccessPath(AccessPath(callee.path, "attr", store), "item", key)
         for name in then:
             path = path and AccessPath(path, "attr", name)
-        return walk.heap.load(value, path, callee.owned)
+        return walk.heap.load(value, path, callee.is_owned)
 
     def cell(index: int, name: str, real: object) -> Cell:
         if id(real) not in walk.heap.cells:
@@ -171,6 +174,7 @@ def _read_function(walk: Walk, callee: Object) -> Function:
 
 
 def _enter(walk: Walk, function: Function, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """Bind the arguments to the function's parameters, and run its code."""
     code = function.code
     if len(walk.frames) > 1 or not walk.trace.frame.wraps_needlessly(code):
         rules.enter_function(walk, args)
@@ -189,6 +193,7 @@ def _enter(walk: Walk, function: Function, args: Sequence[Value], kwargs: Keywor
 
 
 def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """Call a class."""
     cls = callee.live
     rules.construct(walk, args, kwargs)
     if inherits(cls, BaseException):
@@ -200,20 +205,20 @@ def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywor
             cls,
             content=tuple(given[n] if n in given else walk.heap.load(defaults[n]) for n in fields),
         )
-    made = Object(cls)
+    instance = Object(cls)
     for base in (dict, list, collections.deque):
         if inherits(cls, base):
-            made.content = base()
+            instance.content = base()
     # Of torch's layers, only activations are simple enough to be made here.
-    is_layer = inherits(cls, nn.Module) and static.home(cls) != "torch.nn.modules.activation"
+    is_layer = inherits(cls, nn.Module) and static.module_name(cls) != "torch.nn.modules.activation"
     is_torch_object = is_layer or class_attribute(cls, "__enter__") is not MISSING
     init = class_attribute(cls, "__init__")
     if (static.from_torch(cls) and is_torch_object) or (
-        class_attribute(cls, "__new__") is not object.__new__ and made.content is MISSING
+        class_attribute(cls, "__new__") is not object.__new__ and instance.content is MISSING
     ):
         return rules.opaque_call(walk, args, kwargs)
-    call(walk, walk.heap.adopt(init, callee.path), [made, *args], kwargs)
-    return made
+    call(walk, walk.heap.load_realised(init, callee.path), [instance, *args], kwargs)
+    return instance
 
 
 def _is_function_apply(live: Any) -> bool:
@@ -225,7 +230,7 @@ def _is_function_apply(live: Any) -> bool:
 
 
 def _apply_function(walk: Walk, cls: Value, args: Sequence[Value], kwargs: Keywords) -> Value:
-    """`autograd.Function.apply`."""
+    """Call `apply` of an `autograd.Function`."""
     rules.graph_operation(walk, args, kwargs)
     setup = attributes.get(walk, cls, "setup_context")
     takes_context = isinstance(setup, Object) and static.from_torch(setup.live)

@@ -10,8 +10,7 @@ from torch import fx, nn
 from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of
 from .._dynamo.modules import forwarded_module, layer_key
-from .._dynamo.operators import MODE_SWITCHES, old_spelling
-from .._dynamo.operators import name_of as qualified_name
+from .._dynamo.operators import MODE_SWITCHES, old_spelling, qualified_name
 from .._layers.regions import Region
 from .values import Tensor
 
@@ -21,14 +20,14 @@ MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "n
 
 def is_mirrorable(node: fx.Node) -> bool:
     """Tell whether the node compares a tensor on its left with a constant on its right."""
-    is_comparison = name_of(node.target) in MIRRORED and qualified_name(node).startswith(
+    is_comparison = operation_name(node.target) in MIRRORED and qualified_name(node).startswith(
         "operator."
     )
     return is_comparison and not isinstance(node.args[1], fx.Node)
 
 
-def name_of(target: object) -> str:
-    """The same for an operator and its special method."""
+def operation_name(target: object) -> str:
+    """Return the bare name of a target, the same for an operator and its special method."""
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name
 
@@ -42,7 +41,7 @@ class Cursor:
         inner = {node for region in self.regions.values() for node in region.nodes[:-1]}
         # Nodes in the graph's order: by name, and by name and one input.
         self._waiting: dict[Hashable, deque[fx.Node]] = defaultdict(deque)
-        self._open: dict[fx.Node, int] = {}
+        self._unclaimed: dict[fx.Node, int] = {}
         self._targets: set[int] = set()
         self._final: fx.Node | None = None
         self._nodes, self._reached = list(graph.nodes), -1
@@ -54,7 +53,8 @@ class Cursor:
                 self._offer(node, position)
 
     def _offer(self, node: fx.Node, position: int) -> None:
-        name: Hashable = name_of((old_spelling(node) or node).target)
+        """List a node under each key by which the walk may claim it."""
+        name: Hashable = operation_name((old_spelling(node) or node).target)
         if node in self.regions:
             name = layer_key(self.regions[node].layer)
         elif node.op == "call_module":
@@ -70,47 +70,48 @@ class Cursor:
             if is_mirrorable(node) and MIRRORED[str(name)] != name:
                 self._waiting[MIRRORED[str(name)], node.args[0]].append(node)
         self._waiting[name].append(node)
-        self._open[node] = position
+        self._unclaimed[node] = position
         self._final = node
 
     @property
     def finished(self) -> bool:
-        return self._final not in self._open
+        """Tell whether the graph's last operation has been claimed."""
+        return self._final not in self._unclaimed
 
     @property
     def mismatch(self) -> int:
-        """Nodes that no operation made, and operations with no node or with operands swapped."""
-        return len(self._open) + self.misses
+        """Count the unclaimed nodes, and the operations with no node or swapped operands."""
+        return len(self._unclaimed) + self.misses
 
     def calls(self, function: object) -> bool:
-        """Dynamo put this function into the graph rather than trace through it."""
+        """Tell whether Dynamo put this function into the graph rather than trace through it."""
         return id(function) in self._targets
 
     def has_forward_call(self, module: nn.Module) -> bool:
-        """This torch has itself made one node of a call of the module's `forward`."""
+        """Tell whether this torch has itself made one node of the module's `forward`."""
         return any(node.target == "forward" for node in self._waiting[layer_key(module)])
 
     def pass_mode_switch(self) -> None:
-        """A `with` block starts or ends. If the next node switches a mode, it is that one's."""
+        """Step over the next node if it switches a mode, as a `with` block does."""
         for position in range(self._reached + 1, len(self._nodes)):
             node = self._nodes[position]
             if node.target in MODE_SWITCHES:
                 self._reached, self.latest = position, node
-            if node.target in MODE_SWITCHES or node in self._open:
+            if node.target in MODE_SWITCHES or node in self._unclaimed:
                 return
 
     def claim(
         self, name: Hashable, operands: Iterable[Tensor] = (), index: object = None
     ) -> fx.Node | None:
-        """The next node with this name, or layer's key, that takes the operands. Else None."""
+        """Take and return the next node with this name, or layer's key, and these operands."""
         known = {t.node: None for t in operands if t.node and t.node.graph is self.graph}
         queue = self._waiting[(name, next(iter(known))) if known else name]
-        while queue and queue[0] not in self._open:
+        while queue and queue[0] not in self._unclaimed:
             queue.popleft()
         for node in queue:
             taken = [operand for operand in node.all_input_nodes if operand in known]
             if (
-                node in self._open
+                node in self._unclaimed
                 and len(taken) == len(known)
                 # Dynamo drops indexing whose result is unused.
                 and (
@@ -118,7 +119,7 @@ class Cursor:
                 )
             ):
                 self.misses += taken != list(known)
-                if (position := self._open.pop(node)) > self._reached:
+                if (position := self._unclaimed.pop(node)) > self._reached:
                     self._reached, self.latest = position, node
                 self.claimed.append(node)
                 return node

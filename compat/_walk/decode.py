@@ -128,21 +128,24 @@ _COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
 
 
 def decode(code: CodeType) -> Program:
+    """Return a function's bytecode as the machine's operations."""
     bytecode = dis.Bytecode(code)
     instructions = [i for i in bytecode if i.opname != "CACHE"]
-    lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
+    lines = {
+        offset: line for start, end, line in code.co_lines() for offset in range(start, end, 2)
+    }
     handlers = {
-        at: (entry.target, entry.depth, 1 + entry.lasti)
+        offset: (entry.target, entry.depth, 1 + entry.lasti)
         for entry in getattr(bytecode, "exception_entries", ())
-        for at in range(entry.start, entry.end, 2)
+        for offset in range(entry.start, entry.end, 2)
     }
     if PYTHON == (3, 10):
         _swap_statically(instructions)
     program = Program([], {})
     keywords: object = None
     for instruction in instructions:
-        at = instruction.offset
-        program.places[at] = len(program.ops)
+        offset = instruction.offset
+        program.places[offset] = len(program.ops)
         if instruction.opname == "KW_NAMES":
             keywords = code.co_consts[instruction.arg or 0]
         if instruction.opname == "CALL" and keywords:
@@ -150,8 +153,8 @@ def decode(code: CodeType) -> Program:
             keywords = None
         else:
             steps = _translate(instruction, code)
-        line = lines.get(at) or code.co_firstlineno
-        program.ops.extend(Op(step[0], step[1:], line, handlers.get(at)) for step in steps)
+        line = lines.get(offset) or code.co_firstlineno
+        program.ops.extend(Op(step[0], step[1:], line, handlers.get(offset)) for step in steps)
     return program
 
 
@@ -168,11 +171,12 @@ def _swap_statically(instructions: list[Instruction]) -> None:
                 i.opname in ("STORE_FAST", "POP_TOP") for i in stores
             ):
                 moved = [i._replace(opname="NOP") for i in instructions[start:first]] + stores[::-1]
-                for at, new in enumerate(moved, start):
-                    instructions[at] = new._replace(offset=instructions[at].offset)
+                for position, new in enumerate(moved, start):
+                    instructions[position] = new._replace(offset=instructions[position].offset)
 
 
 def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
+    """Return the operations for one instruction."""
     name, value, arg = instruction.opname, instruction.argval, instruction.arg or 0
     if name in _FIXED:
         return _FIXED[name]
@@ -198,7 +202,7 @@ def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
         case "FOR_ITER":
             return [("next", value, PYTHON >= (3, 12))]
         case "SEND":
-            return [("yield_from",), *_only(PYTHON == (3, 11), _POP), ("jump", value)]
+            return [("yield_from",), *_step_if(PYTHON == (3, 11), _POP), ("jump", value)]
         case "ROT_N":
             return [("swap", depth) for depth in range(arg, 1, -1)]
         case "RETURN_CONST":
@@ -209,13 +213,13 @@ def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
             null = [_NULL] if PYTHON >= (3, 11) and arg & 1 else []
             return [*null, ("global", value)] if PYTHON < (3, 13) else [("global", value), *null]
         case "LOAD_ATTR":
-            return [("attribute", value), *_only(PYTHON >= (3, 12) and arg & 1, _NULL)]
+            return [("attribute", value), *_step_if(PYTHON >= (3, 12) and arg & 1, _NULL)]
         case "LOAD_METHOD":
             return [("attribute", value), _NULL]
         case "LOAD_SPECIAL":
             return [("attribute", instruction.argrepr), _NULL]
         case "LOAD_SUPER_ATTR":
-            return [("call", 2, 1, False), ("attribute", value), *_only(arg & 1, _NULL)]
+            return [("call", 2, 1, False), ("attribute", value), *_step_if(arg & 1, _NULL)]
         case "IMPORT_FROM":
             return [("copy", 1), ("attribute", value)]
         case "BINARY_OP":
@@ -230,7 +234,7 @@ def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
             return [("call", arg, 1, name.endswith("KW"))]
         case "CALL_FUNCTION_EX":
             no_keywords = PYTHON < (3, 14) and not arg & 1
-            return [*_only(no_keywords, _NULL), ("call_starred", 1 if PYTHON == (3, 10) else 2)]
+            return [*_step_if(no_keywords, _NULL), ("call_starred", 1 if PYTHON == (3, 10) else 2)]
         case "CALL_INTRINSIC_1" if instruction.argrepr.endswith("LIST_TO_TUPLE"):
             return _FIXED["LIST_TO_TUPLE"]
         case "CALL_INTRINSIC_1" if instruction.argrepr.endswith("UNARY_POSITIVE"):
@@ -251,20 +255,21 @@ def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
             return [("builtin", format, 2 if arg & 4 else 1)]
         case "MAKE_FUNCTION":
             equip = [("equip", flag) for flag in (8, 4, 2, 1) if arg & flag]
-            return [*_only(PYTHON == (3, 10), _POP), ("function",), *equip]
+            return [*_step_if(PYTHON == (3, 10), _POP), ("function",), *equip]
         case "SETUP_WITH":
             return [("enter",), ("push_block", value, 1)]
         case "MATCH_KEYS" | "MATCH_CLASS":
-            return [(name.lower(), arg), *_matched()]
+            return [(name.lower(), arg), *_match_flag()]
         case "LOAD_BUILD_CLASS":
             return [("const", UNKNOWN)]
     return [("unknown", name)]
 
 
-def _only(condition: int, step: Step) -> list[Step]:
+def _step_if(condition: int, step: Step) -> list[Step]:
+    """Return the step in a list if the condition holds, and otherwise an empty list."""
     return [step] if condition else []
 
 
-def _matched() -> list[Step]:
-    """3.10 leaves a flag above the result of a pattern, where later versions test for None."""
+def _match_flag() -> list[Step]:
+    """Return the steps for the flag that Python 3.10 leaves above the result of a pattern."""
     return [("copy", 1), ("const", None), ("is", True)] if PYTHON == (3, 10) else []

@@ -15,23 +15,23 @@ from .._base.paths import IMPORTED, AccessPath, NumberKey
 from .._base.static import MISSING
 from . import attributes, protocols, rules
 from .decode import Op, decode
+from .polyfills import builtins as builtin_polyfills
 from .state import Branch, Walk
-from .stubs import builtins as builtin_stubs
 from .values import (
     NULL,
     UNKNOWN,
+    CannotFollow,
     Cell,
-    Ended,
     Function,
     Keywords,
     Loaded,
-    Lost,
     NativeMethod,
     Object,
     Raised,
+    ReachedBreak,
     Tensor,
     Value,
-    natively,
+    run_builtin,
 )
 
 
@@ -40,9 +40,9 @@ class Machine:
 
     def __init__(self, walk: Walk, function: Function, variables: Keywords) -> None:
         self.walk, self.code, self.globals = walk, function.code, function.globals
-        if self.code not in walk.effort.programs:
-            walk.effort.programs[self.code] = decode(self.code)
-        self.ops, self.index = walk.effort.programs[self.code]
+        if self.code not in walk.shared_work.programs:
+            walk.shared_work.programs[self.code] = decode(self.code)
+        self.ops, self.index = walk.shared_work.programs[self.code]
         self.cells: dict[str, Cell] = collections.defaultdict(Cell)
         self.cells.update((name, Cell(value)) for name, value in variables.items())
         self.cells.update(zip(self.code.co_freevars, function.closure, strict=False))
@@ -67,15 +67,16 @@ class Machine:
         return ops[0].args[0] if is_indexing and type(ops[0].args[0]) is int else None
 
     def run(self) -> Value:
+        """Run the function to its end, and return its result."""
         walk = self.walk
         break_line = None if walk.frames else walk.trace.frame.break_line
         walk.enter(self)
         while self.result is MISSING:
             op = self.ops[self.next]
             if op.line == break_line and walk.cursor.finished:
-                raise Ended
+                raise ReachedBreak
             self.next += 1
-            walk.tick()
+            walk.count_step()
             try:
                 _OPERATIONS[op.name](self, *op.args)
             except Raised as raised:
@@ -85,6 +86,7 @@ class Machine:
         return iter(self.yielded) if self.code.co_flags & inspect.CO_GENERATOR else self.result
 
     def unwind(self, op: Op, raised: Raised) -> None:
+        """Jump to the handler of an exception, or pass the exception on to the caller."""
         handler = self.blocks.pop() if self.blocks else op.handler
         if handler is None:
             self.walk.frames.pop()
@@ -95,6 +97,7 @@ class Machine:
         self.do_jump(target)
 
     def take(self, count: int) -> list[Any]:
+        """Pop so many values, and return them with the deepest first."""
         values = self.stack[len(self.stack) - count :]
         del self.stack[len(self.stack) - count :]
         return values
@@ -105,7 +108,7 @@ class Machine:
         self.stack.append(value)
 
     def do_literal(self, value: Value) -> None:
-        self.stack.append(self.walk.heap.adopt(value) if callable(value) else value)
+        self.stack.append(self.walk.heap.load_realised(value) if callable(value) else value)
 
     def do_pop(self) -> None:
         self.stack.pop()
@@ -168,7 +171,7 @@ class Machine:
         if name not in sys.modules:  # Dynamo has imported whatever can be.
             raise Raised(ModuleNotFoundError)
         name = name if members else name.partition(".")[0]
-        self.stack.append(self.walk.heap.adopt(sys.modules[name], _imported(name)))
+        self.stack.append(self.walk.heap.load_realised(sys.modules[name], _imported(name)))
 
     # Objects and operators
 
@@ -187,7 +190,7 @@ class Machine:
 
     def do_operator(self, function: Any, count: int) -> None:
         given = self.take(count)
-        self.walk.found.measured.update(
+        self.walk.findings.measured.update(
             NumberKey(str(value.path))
             for value in given
             if isinstance(value, Loaded) and type(value.live) is int
@@ -197,15 +200,15 @@ class Machine:
 
     def do_negate(self) -> None:
         answer = protocols.truth(self.walk, *rules.operands(self.walk, self.stack.pop()))
-        self.stack.append(natively(operator.not_, answer))
+        self.stack.append(run_builtin(operator.not_, answer))
 
     def do_is(self, inverted: bool) -> None:
-        answer = protocols.same(*rules.operands(self.walk, *self.take(2)))
-        self.stack.append(natively(operator.ne, answer, inverted))
+        answer = protocols.is_same(*rules.operands(self.walk, *self.take(2)))
+        self.stack.append(run_builtin(operator.ne, answer, inverted))
 
     def do_contains(self, inverted: bool) -> None:
         answer = protocols.contains(self.walk, *rules.operands(self.walk, *self.take(2)[::-1]))
-        self.stack.append(natively(operator.ne, answer, inverted))
+        self.stack.append(run_builtin(operator.ne, answer, inverted))
 
     def do_build(self, kind: str, count: int) -> None:
         items = self.take(count)
@@ -213,7 +216,7 @@ class Machine:
             items = rules.operands(self.walk, *items)
         elif kind == "dict":
             items[::2] = [rules.as_constant(self.walk, key) for key in items[::2]]
-        self.stack.append(natively(_BUILDERS[kind], items))
+        self.stack.append(run_builtin(_BUILDERS[kind], items))
 
     def do_grow(self, method: str, depth: int) -> None:
         args = self.take(2 if method == "__setitem__" else 1)
@@ -231,7 +234,7 @@ class Machine:
     def do_match(self, kind: str) -> None:
         cls = protocols.type_of(*rules.operands(self.walk, self.stack[-1]))
         self.stack.append(
-            cls is not str and natively(issubclass, cls, getattr(collections.abc, kind))
+            cls is not str and run_builtin(issubclass, cls, getattr(collections.abc, kind))
         )
 
     def do_match_keys(self, _: int) -> None:
@@ -246,20 +249,20 @@ class Machine:
 
     def do_match_class(self, positional: int) -> None:
         walk, (subject, cls, names) = self.walk, rules.operands(self.walk, *self.take(3))
-        found: tuple[Value, ...] | None = None
-        if builtin_stubs.is_instance(walk, subject, cls):
+        captured: tuple[Value, ...] | None = None
+        if builtin_polyfills.is_instance(walk, subject, cls):
             if positional and not isinstance(subject, Object):
-                found = (subject,)
+                captured = (subject,)
             else:
                 leading = attributes.get(walk, cls, "__match_args__") if positional else ()
                 names = (*protocols.unpack(walk, leading)[:positional], *names)
-                found = tuple(attributes.get(walk, subject, name) for name in names)
-        self.stack.append(found)
+                captured = tuple(attributes.get(walk, subject, name) for name in names)
+        self.stack.append(captured)
 
     # Calls
 
     def do_builtin(self, function: Any, count: int) -> None:
-        self.stack.append(self.walk.call(self.walk.heap.adopt(function), self.take(count)))
+        self.stack.append(self.walk.call(self.walk.heap.load_realised(function), self.take(count)))
 
     def do_call(self, count: int, slots: int, has_keywords: bool) -> None:
         names = self.stack.pop() if has_keywords else ()
@@ -279,6 +282,7 @@ class Machine:
         self.stack.append(Function(self.stack.pop(), self.globals))
 
     def do_equip(self, flag: int) -> None:
+        """Give a new function its defaults or its closure."""
         value, function = self.take(2)
         if name := {1: "defaults", 2: "keyword_defaults", 8: "closure"}.get(flag):
             setattr(function, name, value)
@@ -305,7 +309,7 @@ class Machine:
             self.do_jump(target)
 
     def guess(self, target: int, on_data: bool) -> bool:
-        """Whether to jump when the condition is unknown. Dynamo did not take an arm that raises."""
+        """Return whether to jump on an unknown condition. Dynamo took no arm that raises."""
         for arm, jumps in ((self.next, True), (target, False)):
             for op in self.ops[arm : arm + 100]:
                 if op.name == "raise":
@@ -313,7 +317,7 @@ class Machine:
                 if op.name in ("branch", "jump", "return", "next", "store"):
                     break
         if on_data and self.walk.cursor.finished:
-            raise Ended
+            raise ReachedBreak
         return self.walk.choose(Branch(self.code, self.line, self.next))
 
     def do_next(self, target: int, leaves_iterator: bool) -> None:
@@ -344,11 +348,11 @@ class Machine:
             raise Raised(self.handling)
         error = rules.operand(self.walk, self.take(count)[0])
         if not isinstance(error, Object):
-            raise Lost("it raises an unknown exception")
+            raise CannotFollow("it raises an unknown exception")
         raise Raised(error.live if error.cls is type else error.cls)
 
     def do_unknown(self, name: str) -> None:
-        raise Lost(f"the instruction {name} is not supported")
+        raise CannotFollow(f"the instruction {name} is not supported")
 
 
 def _imported(module_name: str) -> AccessPath:

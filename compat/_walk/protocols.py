@@ -1,4 +1,4 @@
-"""Operators, tests and iteration on the walk's values, which callers have already touched."""
+"""Operators, tests and iteration on the walk's values, which callers have already realised."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from .values import (
     CONSTANTS,
     UNKNOWN,
     Bound,
-    Lost,
+    CannotFollow,
     Object,
     Raised,
     Tensor,
     Value,
-    natively,
+    run_builtin,
 )
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -39,17 +39,19 @@ def type_of(value: Value) -> Any:
     return UNKNOWN if value is UNKNOWN else type(value)
 
 
-def special(walk: Walk, target: Value, name: str, *args: Value) -> Value:
-    """The result of a special method written in Python, or MISSING if there is none."""
+def call_special(walk: Walk, target: Value, name: str, *args: Value) -> Value:
+    """Return the result of a special method written in Python, or MISSING if there is none."""
     method = attributes.python_method(walk, target, name) if isinstance(target, Object) else None
     return rules.operand(walk, walk.call(method, list(args))) if method else MISSING
 
 
 def content(value: Value) -> Any:
+    """Return the list, dict or constant that an object also is, or else the value itself."""
     return value.content if isinstance(value, Object) and value.content is not MISSING else value
 
 
 def operate(walk: Walk, function: Any, *values: Value) -> Value:
+    """Apply a function of the `operator` module."""
     name: str = function.__name__.strip("_")
     plain = name[1:] if name[0] == "i" and name != "invert" else name
     attempts: list[tuple[Any, ...]] = [
@@ -60,13 +62,15 @@ def operate(walk: Walk, function: Any, *values: Value) -> Value:
         attempts.append((values[-1], f"__r{plain}__", values[0]))
     if any(isinstance(value, Object) for value in values):
         for attempt in attempts:
-            if (result := special(walk, *attempt)) is not MISSING and result is not NotImplemented:
+            if (
+                result := call_special(walk, *attempt)
+            ) is not MISSING and result is not NotImplemented:
                 return result
         if (
             name == "ne"
-            and (result := special(walk, values[0], "__eq__", values[1])) is not MISSING
+            and (result := call_special(walk, values[0], "__eq__", values[1])) is not MISSING
         ):
-            return natively(operator.not_, result)
+            return run_builtin(operator.not_, result)
     first = content(values[0])
     if name.endswith("item") and not isinstance(first, Tensor) and first is not UNKNOWN:
         return _item(walk, function, values[0], rules.as_constant(walk, values[1]))
@@ -80,43 +84,44 @@ def operate(walk: Walk, function: Any, *values: Value) -> Value:
             rules.compare_lengths(walk, *values)
             return name == "ne"
     if name in (*_COMPARISONS, "mod"):
-        return natively(function, *rules.as_constant(walk, values))
-    return natively(function, *map(content, values))
+        return run_builtin(function, *rules.as_constant(walk, values))
+    return run_builtin(function, *map(content, values))
 
 
 def _item(walk: Walk, function: Any, container: Value, key: Value) -> Value:
     try:
-        return natively(function, content(container), key)
+        return run_builtin(function, content(container), key)
     except Raised:
         if not isinstance(container, Object) or not inherits(
             container.cls, collections.defaultdict
         ):
             raise
     factory = attributes.get(walk, container, "default_factory")
-    return natively(container.content.setdefault, key, walk.call(factory, []))
+    return run_builtin(container.content.setdefault, key, walk.call(factory, []))
 
 
 def store_item(walk: Walk, container: Value, key: Value, value: Value) -> None:
     if isinstance(container, Tensor) or container is UNKNOWN:
         tensors.operate(walk, "setitem", [container, key, value])
-    elif special(walk, container, "__setitem__", key, value) is MISSING:
+    elif call_special(walk, container, "__setitem__", key, value) is MISSING:
         container, key = content(container), rules.as_constant(walk, key)
-        if type(container) is list or natively(operator.contains, container, key) is True:
-            attributes.replaces(walk, natively(operator.getitem, container, key), value)
-        natively(operator.setitem, container, key, value)
+        if type(container) is list or run_builtin(operator.contains, container, key) is True:
+            attributes.replaces(walk, run_builtin(operator.getitem, container, key), value)
+        run_builtin(operator.setitem, container, key, value)
 
 
 def truth(walk: Walk, value: Value) -> Value:
-    """True, False or UNKNOWN."""
+    """Return `bool(value)`, or UNKNOWN."""
     if isinstance(value, Tensor):
         return UNKNOWN
     for name in ("__bool__", "__len__") if isinstance(value, Object) else ():
-        if (result := special(walk, value, name)) is not MISSING:
+        if (result := call_special(walk, value, name)) is not MISSING:
             return truth(walk, result)
-    return natively(bool, content(value))
+    return run_builtin(bool, content(value))
 
 
-def same(left: Value, right: Value) -> Value:
+def is_same(left: Value, right: Value) -> Value:
+    """Return `left is right`, or UNKNOWN."""
     if left is UNKNOWN or right is UNKNOWN:
         return UNKNOWN
     if isinstance(left, Tensor) and isinstance(right, Tensor):
@@ -126,66 +131,68 @@ def same(left: Value, right: Value) -> Value:
 
 
 def contains(walk: Walk, container: Value, item: Value) -> Value:
-    if (result := special(walk, container, "__contains__", item)) is not MISSING:
+    if (result := call_special(walk, container, "__contains__", item)) is not MISSING:
         return truth(walk, result)
     container = content(container)
     if type(container) in (list, tuple):
         container = rules.as_constant(walk, container)
-    return natively(operator.contains, container, rules.as_constant(walk, item))
+    return run_builtin(operator.contains, container, rules.as_constant(walk, item))
 
 
 def length(walk: Walk, value: Value) -> Value:
     if isinstance(value, Tensor):
         return tensors.method(walk, "size", value, 0)
-    result = special(walk, value, "__len__")
-    return natively(len, content(value)) if result is MISSING else result
+    result = call_special(walk, value, "__len__")
+    return run_builtin(len, content(value)) if result is MISSING else result
 
 
 def iterate(walk: Walk, value: Value, count: Value = UNKNOWN) -> Iterator[Value]:
-    """An iterator over the items, untouched. `count` serves where their number is unknown."""
+    """Return an iterator over the lazy items. `count` serves where their number is unknown."""
     if isinstance(value, Tensor) or value is UNKNOWN:
         known = length(walk, value)
         count = count if known is UNKNOWN else known
         if not isinstance(count, int):
-            raise Lost("it loops over a value that depends on code outside Python")
+            raise CannotFollow("it loops over a value that depends on code outside Python")
         return iter([tensors.operate(walk, "getitem", [value, index]) for index in range(count)])
     if isinstance(value, Object) and value.content is MISSING:
         if class_attribute(value.cls, "__next__") is not MISSING:
-            return _until(walk, StopIteration, value, "__next__")
+            return _items_until(walk, StopIteration, value, "__next__")
         if class_attribute(value.cls, "__iter__") is MISSING:
-            return _until(walk, IndexError, value, "__getitem__")
-    if (result := special(walk, value, "__iter__")) is not MISSING:
+            return _items_until(walk, IndexError, value, "__getitem__")
+    if (result := call_special(walk, value, "__iter__")) is not MISSING:
         return iterate(walk, result)
-    if not isinstance(items := natively(iter, content(value)), Iterator):
-        raise Lost(f"it loops over a {type_of(value).__name__}")
+    if not isinstance(items := run_builtin(iter, content(value)), Iterator):
+        raise CannotFollow(f"it loops over a {type_of(value).__name__}")
     return items
 
 
-def _until(walk: Walk, stop: type, value: Object, name: str) -> Iterator[Value]:
+def _items_until(walk: Walk, stop: type, value: Object, name: str) -> Iterator[Value]:
+    """Yield the results of `__next__` or `__getitem__`, until it raises `stop`."""
     index = 0
     while True:
         try:
-            item = special(walk, value, name, *((index,) if name == "__getitem__" else ()))
+            item = call_special(walk, value, name, *((index,) if name == "__getitem__" else ()))
         except Raised as raised:
             if inherits(raised.args[0], stop):
                 return
             raise
         if item is MISSING:
-            raise Lost(f"it loops over a {value.cls.__name__}, which must not be consumed")
+            raise CannotFollow(f"it loops over a {value.cls.__name__}, which must not be consumed")
         yield item
         index += 1
 
 
 def unpack(walk: Walk, value: Value, count: Value = UNKNOWN) -> list[Value]:
+    """Return the items in a list."""
     items = []
     for item in iterate(walk, rules.operand(walk, value), count):
-        walk.tick()
+        walk.count_step()
         items.append(item)
     return items
 
 
 def mapping(walk: Walk, value: Value) -> dict[Any, Value]:
-    """What `dict(value)` holds."""
+    """Return `dict(value)`."""
     value = rules.operand(walk, value)
     if type(content(value)) is dict:
         return dict(content(value))

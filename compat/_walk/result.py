@@ -38,8 +38,8 @@ class Doubt(NamedTuple):
     reason: str
     code: CodeType
     line: int
-    # So many touches came before, and are certain.
-    certain: int
+    # So many values were realised before, and their order is certain.
+    certain_count: int
 
 
 class SizeRead(NamedTuple):
@@ -54,8 +54,8 @@ class SizeRead(NamedTuple):
 
 @dataclass(frozen=True)
 class WalkResult:
-    # In order, the first touch of each tensor, module and integer.
-    touches: Mapping[Key, Loaded]
+    # In order, each tensor, module and integer as it was first realised.
+    realised: Mapping[Key, Loaded]
     # In the order of the loads that were used: a tensor's id, and the node that came last before.
     loads: Mapping[int, fx.Node | None]
     size_reads: tuple[SizeRead, ...]
@@ -69,4 +69,4 @@ class WalkResult:
     # Tensors whose size the code reads, and integers that it computes with.
     measured: frozenset[Key]
     doubt: Doubt | None
-    completed: bool
+    is_complete: bool

@@ -11,58 +11,61 @@ from .._dynamo.fakes import without_subclass_code
 from . import calls, rules
 from .machine import Machine
 from .result import Doubt, Trace, WalkResult
-from .state import Branch, Effort, Walk
-from .values import Ended, Function, Keywords, Lost, Raised, Tensor, Value
+from .state import Branch, SharedWork, Walk
+from .values import CannotFollow, Function, Keywords, Raised, ReachedBreak, Tensor, Value
 
 MAX_ATTEMPTS = 16
 
 
 def walk(trace: Trace) -> WalkResult:
-    """The result of the attempt that fits the graph best."""
-    effort = Effort()
+    """Walk the frame, and return the result of the attempt that fits the graph best."""
+    shared_work = SharedWork()
     with without_subclass_code():
-        first = _attempt(trace, effort, {})
-        if assigned := {key for key in first.found.changed if key in first.heap.touches}:
+        first = _attempt(trace, shared_work, {})
+        if assigned := {key for key in first.findings.changed if key in first.heap.realised}:
             # 2.3 too started again when it met such an assignment.
             trace = dataclasses.replace(trace, assigned=frozenset(assigned))
-            first = _attempt(trace, effort, {})
+            first = _attempt(trace, shared_work, {})
         attempts = [first]
         untried = deque(_alternatives(first, 0))
         while untried and len(attempts) < MAX_ATTEMPTS:
             jumps = untried.popleft()
-            attempts.append(_attempt(trace, effort, jumps))
-            if _misfit(attempts[-1]) < min(map(_misfit, attempts[:-1])):
+            attempts.append(_attempt(trace, shared_work, jumps))
+            if _distance_from_graph(attempts[-1]) < min(map(_distance_from_graph, attempts[:-1])):
                 untried = deque(_alternatives(attempts[-1], len(jumps)))
-    best = min(attempts, key=_misfit)
+    best = min(attempts, key=_distance_from_graph)
     for rival in attempts:
-        if _misfit(rival) == _misfit(best) and _order(rival) != _order(best):
+        if _distance_from_graph(rival) == _distance_from_graph(best) and _input_order(
+            rival
+        ) != _input_order(best):
             ours, theirs = best.choices.jumps, rival.choices.jumps
             code, line, _ = next(branch for branch in ours if ours[branch] != theirs.get(branch))
             doubt = Doubt("a branch depends on code outside Python", code, line, 0)
-            best.found.doubt = best.found.doubt or doubt
+            best.findings.doubt = best.findings.doubt or doubt
     return best.result()
 
 
-def _attempt(trace: Trace, effort: Effort, jumps: Mapping[Branch, bool]) -> Walk:
-    walk = Walk(trace, effort, jumps, calls.call)
+def _attempt(trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool]) -> Walk:
+    """Walk the frame once, jumping as given at the branches that cannot be computed."""
+    walk = Walk(trace, shared_work, jumps, calls.call)
     try:
         results = rules.graph_operation(walk, _run_frame(walk), {})
-        walk.found.completed = True
+        walk.findings.is_complete = True
         # Dynamo returns a tensor once, so the one that an Identity has passed on stands for all.
         passed_on = [tensor for tensor in results if tensor.via is not None]
-        walk.found.note_use([], results)
-        walk.found.note_use([next(iter(reversed(trace.frame.graph.nodes)))], passed_on)
+        walk.findings.note_use([], results)
+        walk.findings.note_use([next(iter(reversed(trace.frame.graph.nodes)))], passed_on)
     except Raised as raised:
-        walk.suspect(f"it seems to raise {raised.args[0].__name__}")
-    except Lost as lost:
-        walk.suspect(str(lost))
+        walk.note_doubt(f"it seems to raise {raised.args[0].__name__}")
+    except CannotFollow as lost:
+        walk.note_doubt(str(lost))
     except Exception as error:  # A flaw of the walk may cost the order, and never the compilation.
-        walk.suspect(f"following it failed with {error!r}")
+        walk.note_doubt(f"following it failed with {error!r}")
     return walk
 
 
 def _run_frame(walk: Walk) -> list[Value]:
-    """The frame's result, or the tensors that are live at its graph break."""
+    """Return the frame's result, or the tensors that are live at its graph break."""
     frame = walk.trace.frame
     variables = {name: walk.heap.load(v, local_path(name)) for name, v in frame.locals.items()}
     # Dynamo renames the hidden argument of a comprehension.
@@ -75,7 +78,7 @@ def _run_frame(walk: Walk) -> list[Value]:
     machine = Machine(walk, Function(frame.code, frame.globals), variables)
     try:
         return [machine.run()]
-    except Ended:
+    except ReachedBreak:
         live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
         return [value for value in live if isinstance(value, Tensor)]
 
@@ -89,20 +92,21 @@ def _first_argument(walk: Walk, variables: Keywords) -> Value:
     return first
 
 
-def _alternatives(walk: Walk, given: int) -> list[dict[Branch, bool]]:
-    """Choices that differ at one branch that the walk was not given, and where it can matter."""
-    made = list(walk.choices.jumps.items())
-    fits = walk.found.completed and not walk.cursor.mismatch
+def _alternatives(walk: Walk, given_count: int) -> list[dict[Branch, bool]]:
+    """Return choices that differ at one branch, which was not given and can matter."""
+    choices = list(walk.choices.jumps.items())
+    fits = walk.findings.is_complete and not walk.cursor.mismatch
     return [
-        dict([*made[:n], (branch, not jumps)])
-        for n, (branch, jumps) in enumerate(made)
-        if n >= given and (branch in walk.choices.early or not fits)
+        dict([*choices[:n], (branch, not jumps)])
+        for n, (branch, jumps) in enumerate(choices)
+        if n >= given_count and (branch in walk.choices.early or not fits)
     ]
 
 
-def _order(walk: Walk) -> list[Key]:
-    return [key for key in walk.heap.touches if key in walk.trace.inputs]
+def _input_order(walk: Walk) -> list[Key]:
+    return [key for key in walk.heap.realised if key in walk.trace.inputs]
 
 
-def _misfit(walk: Walk) -> tuple[int, int, bool]:
-    return walk.cursor.mismatch, -len(_order(walk)), not walk.found.completed
+def _distance_from_graph(walk: Walk) -> tuple[int, int, bool]:
+    """Return a key that is least for the attempt that explains the graph best."""
+    return walk.cursor.mismatch, -len(_input_order(walk)), not walk.findings.is_complete

@@ -15,7 +15,7 @@ from .cursor import Cursor
 from .decode import Program
 from .heap import Heap
 from .result import Doubt, SizeRead, Trace, WalkResult
-from .values import Cell, Exhausted, Keywords, Tensor, Value
+from .values import Cell, Keywords, Load, OutOfBudget, Tensor, Value
 
 # docs/convention.md compares these with a real model.
 MAX_STEPS = 5_000_000
@@ -42,7 +42,7 @@ class Activation(Protocol):
 
 
 @dataclass
-class Effort:
+class SharedWork:
     """What the attempts on one frame share."""
 
     steps: int = 0
@@ -61,7 +61,7 @@ class Choices:
 class Findings:
     """What will become the `WalkResult`, which explains the fields."""
 
-    loads: dict[int, tuple[int, fx.Node | None]] = field(default_factory=dict)
+    loads: dict[int, Load] = field(default_factory=dict)
     size_reads: list[SizeRead] = field(default_factory=list)
     mirrored: dict[fx.Node, fx.node.Target] = field(default_factory=dict)
     calls: list[LayerCall] = field(default_factory=list)
@@ -69,14 +69,14 @@ class Findings:
     changed: set[int] = field(default_factory=set)
     measured: set[Key] = field(default_factory=set)
     doubt: Doubt | None = None
-    completed: bool = False
+    is_complete: bool = False
 
     def note_use(self, nodes: Sequence[fx.Node], operands: Sequence[Tensor]) -> None:
-        """An operation, which has made these nodes, takes these tensors."""
+        """Note that an operation, which has made these nodes, takes these tensors."""
         for tensor in operands:
             if tensor.origin and tensor.load:
                 key = id(tensor.origin.live)
-                if key not in self.loads or tensor.load[0] < self.loads[key][0]:
+                if key not in self.loads or tensor.load.number < self.loads[key].number:
                     self.loads[key] = tensor.load
         if any(tensor.via is not None for tensor in operands):
             written = tuple(Operand(tensor.node, tensor.via) for tensor in operands)
@@ -90,13 +90,13 @@ class Walk:
     """The context that every part of the walk is given."""
 
     def __init__(
-        self, trace: Trace, effort: Effort, jumps: Mapping[Branch, bool], caller: Caller
+        self, trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool], caller: Caller
     ) -> None:
-        self.trace, self.effort, self._caller = trace, effort, caller
+        self.trace, self.shared_work, self._caller = trace, shared_work, caller
         # `cursor` follows the subgraph of a higher-order operator while the walk is in one.
         self.cursor = self._outermost = outermost = Cursor(trace.frame.graph, trace.regions)
         self.heap = Heap(trace, lambda: outermost.latest)
-        self.found = Findings()
+        self.findings = Findings()
         self.choices = Choices(dict(jumps))
         self.frames: list[Activation] = []
 
@@ -105,43 +105,44 @@ class Walk:
         return self.cursor is not self._outermost
 
     def call(self, callee: Value, args: Sequence[Value], kwargs: Keywords | None = None) -> Value:
-        """Any call may lead to any other, so the function for it is passed in, not imported."""
+        """Call a value. Every part of the walk needs this, so it is passed in and not imported."""
         return self._caller(self, callee, args, kwargs or {})
 
-    def tick(self) -> None:
-        self.effort.steps += 1
-        if self.effort.steps > MAX_STEPS:
-            raise Exhausted(f"it takes more than {MAX_STEPS:,} steps")
+    def count_step(self) -> None:
+        self.shared_work.steps += 1
+        if self.shared_work.steps > MAX_STEPS:
+            raise OutOfBudget(f"it takes more than {MAX_STEPS:,} steps")
 
     def enter(self, frame: Activation) -> None:
         if len(self.frames) >= MAX_DEPTH:
-            raise Exhausted(f"its calls nest more than {MAX_DEPTH} deep")
+            raise OutOfBudget(f"its calls nest more than {MAX_DEPTH} deep")
         self.frames.append(frame)
 
     def choose(self, branch: Branch) -> bool:
-        if not self.heap.touches.keys() >= self.trace.movable:
+        """Return whether to jump at a branch whose condition the walk cannot compute."""
+        if not self.heap.realised.keys() >= self.trace.movable:
             self.choices.early.add(branch)
         return self.choices.jumps.setdefault(branch, False)
 
-    def suspect(self, reason: str, certain: int | None = None) -> None:
-        """From here on, or after so many touches, the order is not certain."""
+    def note_doubt(self, reason: str, certain_count: int | None = None) -> None:
+        """Note that the order is uncertain from here on, or after so many realised values."""
         code = self.frames[-1].code if self.frames else self.trace.frame.code
         line = self.frames[-1].line if self.frames else code.co_firstlineno
-        certain = len(self.heap.touches) if certain is None else certain
-        self.found.doubt = self.found.doubt or Doubt(reason, code, line, certain)
+        certain_count = len(self.heap.realised) if certain_count is None else certain_count
+        self.findings.doubt = self.findings.doubt or Doubt(reason, code, line, certain_count)
 
     def result(self) -> WalkResult:
-        found = self.found
-        loads = sorted(found.loads.items(), key=lambda item: item[1][0])
+        findings = self.findings
+        loaded = sorted(findings.loads, key=lambda key: findings.loads[key].number)
         return WalkResult(
-            dict(self.heap.touches),
-            {key: after for key, (_, after) in loads},
-            tuple(found.size_reads),
-            dict(found.mirrored),
-            tuple(found.calls),
-            dict(found.operands),
-            frozenset(found.changed),
-            frozenset(found.measured),
-            found.doubt,
-            found.completed,
+            dict(self.heap.realised),
+            {key: findings.loads[key].after for key in loaded},
+            tuple(findings.size_reads),
+            dict(findings.mirrored),
+            tuple(findings.calls),
+            dict(findings.operands),
+            frozenset(findings.changed),
+            frozenset(findings.measured),
+            findings.doubt,
+            findings.is_complete,
         )

@@ -14,7 +14,7 @@ from .._base import static
 from .._base.paths import attribute_path
 from .._dynamo.examples import example_of, hint
 from . import rules
-from .cursor import MIRRORED, Cursor, is_mirrorable, name_of
+from .cursor import MIRRORED, Cursor, is_mirrorable, operation_name
 from .result import SizeRead
 from .state import Walk
 from .values import (
@@ -26,7 +26,7 @@ from .values import (
     Raised,
     Tensor,
     Value,
-    natively,
+    run_builtin,
 )
 
 _FACTS = {"dtype", "device", "layout", "ndim", "requires_grad", "is_cuda", "is_cpu", "is_meta"}
@@ -37,29 +37,31 @@ QUERIES |= {"is_complex", "element_size"}
 
 
 def attribute(walk: Walk, tensor: Tensor, name: str) -> Value:
+    """Return an attribute of a tensor."""
     if name == "shape":
         return method(walk, "size", tensor)
     if name in _FACTS:
         return getattr(tensor.example, name, UNKNOWN)
     if origin := tensor.origin:
-        own = static.instance_dict(origin.live)
-        if name in own or (name == "grad" and origin.live.is_leaf):
+        attributes = static.instance_dict(origin.live)
+        if name in attributes or (name == "grad" and origin.live.is_leaf):
             path = attribute_path(origin.path, name)
             live = static.stored(origin.live, name)
-            return rules.load_global_or_attribute(walk, walk.heap.load(live, path, origin.owned))
+            return rules.load_global_or_attribute(walk, walk.heap.load(live, path, origin.is_owned))
     cls = type(origin.live) if origin else torch.Tensor
-    found = static.class_attribute(cls, name)
-    if found is static.MISSING:
+    entry = static.class_attribute(cls, name)
+    if entry is static.MISSING:
         if origin and static.inherits(cls, torch.Tensor):
             raise Raised(AttributeError)
         return UNKNOWN
-    if type(found) in (types.GetSetDescriptorType, property):
+    if type(entry) in (types.GetSetDescriptorType, property):
         node = _claim(walk, "detach" if name == "data" else "getattr", [tensor])
         return UNKNOWN if node is None else from_node(node)
     return Bound(NativeMethod(name), (tensor,))
 
 
 def method(walk: Walk, name: str, tensor: Tensor, /, *args: Value, **kwargs: Value) -> Value:
+    """Call a method of a tensor."""
     operands = rules.graph_operation(walk, [tensor, *args], kwargs)
     if name in QUERIES:
         return _query(
@@ -74,9 +76,10 @@ def method(walk: Walk, name: str, tensor: Tensor, /, *args: Value, **kwargs: Val
 
 
 def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs: Keywords) -> Value:
+    """Answer a question about a tensor's shape or type from its example."""
     example = tensor.example
     if tensor.origin and name in _SIZE_QUERIES:
-        walk.found.measured.add(id(tensor.origin.live))
+        walk.findings.measured.add(id(tensor.origin.live))
     if not isinstance(example, torch.Tensor) or example.is_nested:
         return UNKNOWN
     if name == "size" and tensor.node and not walk.in_subgraph:
@@ -87,12 +90,14 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
         shape = tuple(UNKNOWN if size is None else size for size in sizes)
         answers: Keywords = {"size": shape, "dim": len(shape)}
         whole = answers.get(name, UNKNOWN)
-        return natively(operator.getitem, whole, *args) if args else whole
+        return run_builtin(operator.getitem, whole, *args) if args else whole
     if name == "size" and not kwargs:
-        return natively(operator.getitem, sizes, *args) if args else natively(torch.Size, sizes)
+        return (
+            run_builtin(operator.getitem, sizes, *args) if args else run_builtin(torch.Size, sizes)
+        )
     strides = [hint(stride) for stride in example.stride()]
     stand_in = torch.empty_strided(sizes, strides, dtype=example.dtype, device="meta")
-    return natively(getattr(stand_in, name), *args, **kwargs)
+    return run_builtin(getattr(stand_in, name), *args, **kwargs)
 
 
 def _note_size_read(walk: Walk, node: fx.Node, args: Any, kwargs: Any) -> None:
@@ -102,17 +107,18 @@ def _note_size_read(walk: Walk, node: fx.Node, args: Any, kwargs: Any) -> None:
         is_asked = asked is None or (type(asked) is int and asked % len(shape) == axis)
         if is_asked and isinstance(size, torch.SymInt):
             read = SizeRead(node, axis, tuple(args), kwargs, walk.cursor.latest)
-            walk.found.size_reads.append(read)
+            walk.findings.size_reads.append(read)
 
 
 def operate(walk: Walk, name: str, values: Sequence[Value]) -> Value:
-    operands, name = rules.graph_operation(walk, values, {}), name_of(name)
+    """Apply the operator with this name to values of which one is a tensor, or unknown."""
+    operands, name = rules.graph_operation(walk, values, {}), operation_name(name)
     if not operands:  # Unknown numbers, or the results of operations that the walk lost sight of.
         return UNKNOWN
     result = apply(walk, name, operands, values[1] if name == "getitem" else None)
     node = result.node if isinstance(result, Tensor) else None
     if name in MIRRORED and type(values[0]) in (int, float, bool) and node and is_mirrorable(node):
-        walk.found.mirrored[node] = getattr(operator, name)
+        walk.findings.mirrored[node] = getattr(operator, name)
     is_in_place = name[0] == "i" and name != "invert"
     if is_in_place and isinstance(values[0], Tensor) and isinstance(result, Tensor):
         result.origin = values[0].origin
@@ -120,6 +126,7 @@ def operate(walk: Walk, name: str, values: Sequence[Value]) -> Value:
 
 
 def apply(walk: Walk, name: str, operands: list[Tensor], index: Value = None) -> Value:
+    """Claim the node of an operation on these tensors, and return its result."""
     node = _claim(walk, name, operands, index)
     if node is not None:
         return from_node(node)
@@ -129,12 +136,13 @@ def apply(walk: Walk, name: str, operands: list[Tensor], index: Value = None) ->
 
 
 def _claim(walk: Walk, name: str, operands: list[Tensor], index: Value = None) -> fx.Node | None:
-    node = walk.cursor.claim(name_of(name), operands, index)
-    walk.found.note_use([node] if node else [], operands)
+    node = walk.cursor.claim(operation_name(name), operands, index)
+    walk.findings.note_use([node] if node else [], operands)
     return node
 
 
 def from_node(node: fx.Node) -> Value:
+    """Return the walk's value for a node's result."""
     example = example_of(node)
     if not isinstance(example, (tuple, list)):
         return _from_example(example, node)
@@ -143,7 +151,7 @@ def from_node(node: fx.Node) -> Value:
 
 
 def from_result(like: object, items: Sequence[object]) -> Value:
-    """The walk's value for a tuple of results, of which the used ones are nodes."""
+    """Return the walk's value for a tuple of results, of which the used ones are nodes."""
     values = tuple(from_node(i) if isinstance(i, fx.Node) else _from_example(i) for i in items)
     return Object(type(like), content=values) if static.field_names(type(like)) else values
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import torch
 from torch import fx
@@ -20,15 +20,15 @@ from .._base.paths import AccessPath
 from .._base.static import MISSING
 
 
-class Lost(Exception):
+class CannotFollow(Exception):
     """The walk cannot go on. The message says why."""
 
 
-class Exhausted(Lost):
+class OutOfBudget(CannotFollow):
     """The walk has used up its budget."""
 
 
-class Ended(Exception):
+class ReachedBreak(Exception):
     """The walk has reached the graph break that ended the trace."""
 
 
@@ -57,6 +57,14 @@ class Unknown(Unprintable):
     __eq__ = __hash__ = __bool__ = Unprintable._refuse
 
 
+class Load(NamedTuple):
+    """The moment at which the code loaded a live tensor."""
+
+    number: int
+    # The node that came last before.
+    after: fx.Node | None
+
+
 class Marker(enum.Enum):
     # The interpreter's own filler on the stack, below or above a callable.
     NULL = enum.auto()
@@ -68,12 +76,12 @@ NULL = Marker.NULL
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Loaded(Unprintable):
-    """A live value and the way to it. On the stack, it has not yet been touched."""
+    """A live value and the way to it. On the stack, it is still lazy."""
 
     live: Any
     path: AccessPath | None
     # It was reached through a module, which made a tensor an attribute of 2.3's graph.
-    owned: bool
+    is_owned: bool
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -85,8 +93,7 @@ class Tensor(Unprintable):
     origin: Loaded | None = None
     # The number of the call that returned this and left no node, as Identity does.
     via: int | None = None
-    # For a tensor that was loaded: the count of earlier loads, and the last node by then.
-    load: tuple[int, fx.Node | None] | None = None
+    load: Load | None = None
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -96,7 +103,7 @@ class Object(Unprintable):
     cls: type
     live: Any = MISSING
     path: AccessPath | None = None
-    owned: bool = False
+    is_owned: bool = False
     # The list, tuple, dict or constant that an instance of such a subclass also is.
     content: Any = MISSING
     # What the walked code has assigned. The live object is never changed.
@@ -127,7 +134,7 @@ class Bound(Unprintable):
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Stub(Unprintable):
+class Polyfill(Unprintable):
     """The walk's own version of a function. It gets the walk before its arguments."""
 
     function: Callable[..., Value]
@@ -149,20 +156,20 @@ class Super(Unprintable):
 CONSTANTS = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes}
 CONSTANTS |= {range, CodeType, torch.Size, torch.dtype, torch.device, torch.layout}
 CONSTANTS |= {torch.memory_format, torch.finfo, torch.iinfo}
-CALLABLES = (Function, Bound, Stub, NativeMethod)
+CALLABLES = (Function, Bound, Polyfill, NativeMethod)
 
 Constant: TypeAlias = "bool | int | float | complex | str | bytes | range | torch.dtype | None"
 Container: TypeAlias = (
     "list[Value] | tuple[Value, ...] | dict[Any, Value] | set[Any] | deque[Value]"
 )
 Value: TypeAlias = (
-    "Loaded | Tensor | Object | Function | Bound | Stub | NativeMethod | Super | Unknown | Marker"
-    " | Constant | Container | slice | Iterator[Value]"
+    "Loaded | Tensor | Object | Function | Bound | Polyfill | NativeMethod | Super | Unknown"
+    " | Marker | Constant | Container | slice | Iterator[Value]"
 )
 Keywords: TypeAlias = "dict[str, Value]"
 
 
-def natively(function: Callable[..., Any], *args: object, **kwargs: object) -> Value:
+def run_builtin(function: Callable[..., Any], *args: object, **kwargs: object) -> Value:
     """Apply one of Python's own operations to the walk's values."""
     try:
         result: Value = function(*args, **kwargs)

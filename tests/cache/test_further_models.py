@@ -368,7 +368,7 @@ def test_a_stance_that_forces_the_backend():
     assert (counter.compiles, counter.calls) == (2, 2)
 
 
-@since(7)
+@since(10)  # torch 2.8 crashes under these stances, with any backend.
 @pytest.mark.parametrize("stance", ["eager_then_compile", "aot_eager_then_compile"])
 def test_a_stance_that_delays_compiling(stance):
     counter, models = Counter(), [Gain() for _ in range(3)]

@@ -1,0 +1,28 @@
+"""Departures from what was asked for."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    """One departure, which becomes a warning, or an error under `strict=True`."""
+
+    text: str
+    # The place in the user's code, if it is known.
+    code: CodeType | None = None
+    line: int = 0
+    # False where 1.0.0 let such a program pass under `strict=True`. It then only warns.
+    is_strict: bool = True
+
+
+def our_fault(what: str, error: BaseException | None, is_strict: bool = True) -> Problem:
+    """Return the problem for an exception in compat's own code."""
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+    return Problem(
+        f"compat failed to restore {what} ({cause}). Results are still right. This is a fault in "
+        "dynamo-compat: please report it with this message, the output of `python -m compat`, "
+        "and the traceback that the `compat` logger gives at level DEBUG",
+        is_strict=is_strict,
+    )
