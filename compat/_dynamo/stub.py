@@ -39,10 +39,11 @@ _MARKER = torch.empty(0, device="cpu")
 _running = threading.local()
 
 
-@torch.compiler.allow_in_graph
 def _operation(marker: torch.Tensor) -> torch.Tensor:
     return marker
 
+
+torch.compiler.allow_in_graph(_operation)
 
 # Fits a new graph, whose inputs are at these positions among Dynamo's, to the compilation under
 # way. It returns the example inputs.
@@ -86,7 +87,7 @@ class Stub:
         """
         settings, outer_request = self._settings, getattr(_running, "request", None)
         if compile_ is None:
-            context = eval_frame.RunOnlyContext()
+            context: Any = eval_frame.RunOnlyContext()
         else:
             backend = _named_backend(settings.backend_name)
             context = torch._dynamo.optimize(backend, nopython=settings.is_fullgraph)

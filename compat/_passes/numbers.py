@@ -140,7 +140,7 @@ def _replace_float_tensors(editor: GraphEditor) -> None:
         _specialise_subgraphs(user, values, editor)
         for node in values.keys() & user.all_input_nodes:
             with editor.graph.inserting_before(user):
-                options = {"dtype": torch.float64, "device": "cpu"}
+                options: dict[str, fx.node.Argument] = {"dtype": torch.float64, "device": "cpu"}
                 tensor = editor.graph.call_function(torch.full, ((), values[node]), options)
             tensor.meta["example_value"] = example_of(node)
             user.replace_input_with(node, tensor)

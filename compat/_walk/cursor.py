@@ -68,7 +68,7 @@ class Cursor:
             for operand in node.all_input_nodes:
                 self._waiting[name, operand].append(node)
             if is_mirrorable(node) and MIRRORED[str(name)] != name:
-                self._waiting[MIRRORED[str(name)], node.args[0]].append(node)
+                self._waiting[MIRRORED[str(name)], node.all_input_nodes[0]].append(node)
         self._waiting[name].append(node)
         self._unclaimed[node] = position
         self._final = node
