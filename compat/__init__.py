@@ -52,6 +52,6 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "errors", "testing"):
+    if name in ("aot", "backend", "errors", "testing"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
+from ._analysis.analyse import analyse, weight_paths
 from ._analysis.function import TracedFunction
 from ._dynamo import backends, floats
 from ._dynamo.backends import Code
@@ -21,10 +23,15 @@ from ._recording import watching
 from ._records import Input
 from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
+from ._rewrite.rebuild import INPUT
 from .errors import BackendError, CompatError, CompatWarning
 
 # What the placeholders are, for each of Dynamo's graphs that a backend has been given as it was.
 UNCHANGED_GRAPHS = weakref.WeakKeyDictionary[fx.GraphModule, list[Input]]()
+_ATEN_LEVEL_IS_TORCHS = (
+    "the backend uses torch's own AOTAutograd, whose ATen graphs are neither restored nor checked. "
+    "Import it from compat.aot for that"
+)
 
 
 @dataclass(frozen=True)
@@ -40,12 +47,14 @@ class BackendCall:
     # The messages that this wrapper has already warned with.
     warned: set[str]
     function: TracedFunction
+    # The path of each weight of the graph, by its name there. Filled for `compat.aot` alone.
+    weight_paths: dict[str, str] = field(default_factory=dict)
 
     def __call__(
         self, gm: fx.GraphModule, examples: Sequence[object], layout: Layout, state: ModelState
     ) -> Code:
         """Return the backend's code for a graph that has this layout and holds this state."""
-        watching.announce(self.function, gm, layout, state)
+        report = watching.announce(self.function, gm, layout, state)
         if layout.keeps_graph:
             UNCHANGED_GRAPHS[gm] = list(layout.inputs.values())
         named: Any = {**self.other_arguments, self.graph_key: gm, self.examples_key: examples}
@@ -55,7 +64,11 @@ class BackendCall:
                 stack.enter_context(floats.hiding_constants(gm))
             if self.options.isolate:
                 stack.enter_context(backends.outside_tracing())
+            running = _Running(self)
+            stack.callback(_running.reset, _running.set(running))
             code: Code = self.backend(*positional, **named)
+        if report and backends.has_used_aot_autograd() and not running.is_lowered_by_compat:
+            watching.add_note(report, _ATEN_LEVEL_IS_TORCHS)
         # As Dynamo does with its own graph, since these refer to the tensors of one call.
         for node in () if layout.keeps_graph else placeholders(gm.graph):
             node.meta.pop("grapharg", None)
@@ -78,3 +91,49 @@ class BackendCall:
         if message not in self.warned:
             self.warned.add(message)
             warnings.warn_explicit(message, CompatWarning, file, line)
+
+
+@dataclass
+class _Running:
+    """The call of a wrapped backend that is under way."""
+
+    call: BackendCall
+    is_lowered_by_compat: bool = False
+
+
+_running = contextvars.ContextVar[_Running]("compat backend call")
+
+
+def graph_inputs(gm: fx.GraphModule) -> list[Input]:
+    """Return what each placeholder is, in a graph that Dynamo or a wrapper has made."""
+    noted = [node.meta.get(INPUT) for node in placeholders(gm.graph)]
+    if all(noted):
+        return [item for item in noted if item]
+    if len(UNCHANGED_GRAPHS.get(gm, ())) == len(noted):
+        return list(UNCHANGED_GRAPHS[gm])
+    return [graph_input.record for graph_input in analyse(gm).inputs]
+
+
+class Lowered(NamedTuple):
+    function: TracedFunction
+    # What AOTAutograd will pass to the forward graph: the module's weights, and then its inputs.
+    weights: list[Input]
+    inputs: list[Input]
+
+
+def describe_lowering(module: nn.Module) -> Lowered:
+    """Return where a module that `compat.aot` is about to lower has come from."""
+    running, is_graph = _running.get(None), isinstance(module, fx.GraphModule)
+    paths = running.call.weight_paths if running else {}
+    listings = module.named_parameters, module.named_buffers
+    names = [name for listing in listings for name, _ in listing(remove_duplicate=False)]
+    if not paths.keys() >= set(names):  # A further model has the first one's, and no frame.
+        paths.update(weight_paths(module, names))
+    weights = [Input("weight", paths[name]) for name in names]
+    inputs = graph_inputs(module) if is_graph else []  # type: ignore[arg-type]
+    if running is None:
+        return Lowered(
+            TracedFunction.guessed(module.graph if is_graph else fx.Graph()), weights, inputs
+        )  # type: ignore[arg-type]
+    running.is_lowered_by_compat = True
+    return Lowered(running.call.function, weights, inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from ._rewrite.adapter import plain_adapter
 from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
 from ._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
+from .errors import CompatWarning
 
 logger = logging.getLogger("compat")
 
@@ -68,6 +70,8 @@ class Compiler:
         examples_key = (
             graph_key + 1 if graph_key is not None and is_positional else "example_inputs"
         )
+        if graph_key is None and backends.has_used_aot_autograd():
+            self._warn_of_wrapped_compiler(backend)
         if graph_key is None or examples_key not in given:
             return backend(*args, **kwargs)
         gm, examples = given.pop(graph_key), given.pop(examples_key)
@@ -79,6 +83,16 @@ class Compiler:
         )
         with floats.withdrawing_requests():
             return self._compile(call, gm, examples)
+
+    def _warn_of_wrapped_compiler(self, compiler: Code) -> None:
+        message = (
+            f"wrap({getattr(compiler, '__name__', compiler)}) was given one of AOTAutograd's graphs, "
+            "in which it restores nothing. Wrap the backend, not its fw_compiler: "
+            "wrap(compat.aot.aot_autograd(fw_compiler=...))."
+        )
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, CompatWarning, stacklevel=2)
 
     def _compile(self, call: BackendCall, gm: fx.GraphModule, examples: Sequence[object]) -> Code:
         if gm in self._prepared:

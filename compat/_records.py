@@ -49,6 +49,8 @@ class Received:
     outputs: tuple[str, ...] | None = None
     # The name and a digest of each of the user's functions that made a node.
     code: tuple[tuple[str, str], ...] | None = None
+    # "dynamo", or for an ATen graph of `compat.aot` "forward", "backward" or "inference".
+    stage: str = "dynamo"
 
     @property
     def identity(self) -> tuple[str, frozenset[str]]:

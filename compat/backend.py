@@ -15,13 +15,10 @@ from typing import Any, overload
 
 from torch import fx
 
-from ._analysis.analyse import analyse
-from ._backend_call import UNCHANGED_GRAPHS
-from ._dynamo.inputs import placeholders
+from ._backend_call import graph_inputs
 from ._options import Floats, Options, Order, Sizes, Weights
 from ._recording import file
 from ._records import Input
-from ._rewrite.rebuild import INPUT
 from ._wrapper import Backend, wrapper_for
 from .errors import BackendError, OptionError
 
@@ -95,12 +92,7 @@ def inputs(gm: fx.GraphModule) -> list[Input]:
         raise BackendError(
             f"inputs() got a {type(gm).__name__}. Pass the GraphModule that the backend receives."
         )
-    noted = [node.meta.get(INPUT) for node in placeholders(gm.graph)]
-    if all(noted):
-        return [item for item in noted if item]
-    if len(UNCHANGED_GRAPHS.get(gm, ())) == len(noted):
-        return list(UNCHANGED_GRAPHS[gm])
-    return [graph_input.record for graph_input in analyse(gm).inputs]
+    return graph_inputs(gm)
 
 
 def __getattr__(name: str) -> Backend:

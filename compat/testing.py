@@ -59,6 +59,8 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
         yield
     if not seen:
         raise AssertionError(f"{Path(path)} cannot be verified, because {_NOTHING}.")
+    if not recording.has_aten_graphs:
+        seen = [item for item in seen if item.graph.stage == "dynamo"]
     if findings := comparing.compare(recording.graphs, [item.graph for item in seen], accepted):
         places = {item.graph: item.places for item in seen}
         raise AssertionError(comparing.message(findings, recording, places, str(path), VERSION))

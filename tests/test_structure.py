@@ -10,9 +10,9 @@ import compat
 
 PACKAGE = Path(compat.__file__).parent
 # Each part may import only those after it. docs/contributing.md has the same list.
-PARTS = ["__main__", "__init__", "testing", "backend", "_pytest", "_wrapper", "_compile", "_cache"]
-PARTS += ["_backend_call", "_recording", "_plan", "_passes", "_analysis", "_walk", "_layers"]
-PARTS += ["_rewrite", "_dynamo", "_problems", "_options", "_records", "_base", "errors"]
+PARTS = ["__main__", "__init__", "testing", "aot", "backend", "_pytest", "_wrapper", "_compile"]
+PARTS += ["_aot", "_cache", "_backend_call", "_recording", "_plan", "_passes", "_analysis", "_walk"]
+PARTS += ["_layers", "_rewrite", "_dynamo", "_problems", "_options", "_records", "_base", "errors"]
 FILES = {
     ".".join(["compat", *path.relative_to(PACKAGE).with_suffix("").parts]): path
     for path in PACKAGE.rglob("*.py")

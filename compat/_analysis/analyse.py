@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from torch import fx
 
 from .._base import static
 from .._base.paths import AccessPath, Key
 from .._dynamo.frame import Frame, current_frame
-from .._dynamo.graphs import by_first_use
+from .._dynamo.graphs import by_first_use, source_of
 from .._dynamo.inputs import GraphInput, describe_inputs, is_marked_static, traced_dimensions
 from .._dynamo.modules import Modules, is_sharded
 from .._dynamo.release import RELEASE
@@ -74,6 +75,17 @@ def analyse(gm: fx.GraphModule) -> Analysis:
         static_keys=static_keys,
         walked=walked,
     )
+
+
+def weight_paths(module: Any, names: Iterable[str]) -> dict[str, str]:
+    """Return the path of each of these weights of a backend's graph, as the user would write it."""
+    frame = current_frame(module) if isinstance(module, fx.GraphModule) else None
+    locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
+    declaration = Declaration(frame)
+    paths = {name: locate(source_of(module, name)).path for name in names}
+    return {
+        name: str(declaration.declared_path(path) if path else name) for name, path in paths.items()
+    }
 
 
 def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locator) -> WalkedFrame:

@@ -152,7 +152,9 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
         return variables[text]
 
     results = ", ".join(map(variable, sources))
-    scope: dict[str, Any] = dict(getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars())
+    scope: dict[str, Any] = dict(
+        getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
+    )
     exec(compile("\n    ".join([*lines, f"return [{results}]"]), "<compat>", "exec"), scope)
     return scope.pop("follow")  # type: ignore[no-any-return]
 

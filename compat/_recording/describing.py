@@ -8,7 +8,7 @@ import hashlib
 import linecache
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
 from .._records import Received
 from .._rewrite.layout import Layout
+from .report import OperatorUse
 
 SIZE_INPUT = "use of a size input"
 # Any backend that took dynamic shapes from 2.3 knew these, and Python's operators on sizes.
@@ -41,8 +42,8 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
         gm.named_parameters(remove_duplicate=False),
         gm.named_buffers(remove_duplicate=False),
     )
-    on_tensors = [_name(node) for node in _calls(gm) if not is_scalar(node)]
-    on_sizes = {_name(node) for node in _calls(gm) if is_scalar(node)}
+    on_tensors = [operator_name(node) for node in _calls(gm) if not is_scalar(node)]
+    on_sizes = {operator_name(node) for node in _calls(gm) if is_scalar(node)}
     if _size_users(gm, layout):
         on_sizes.add(SIZE_INPUT)
     return Received(
@@ -57,18 +58,35 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
         operator_order=_digest(on_tensors),
         size_operators=tuple(sorted(name for name in on_sizes if not name.startswith(_SIZE_READS))),
         outputs=_outputs(gm),
-        code=_code(gm),
+        code=code_digests(gm),
     )
 
 
 def places(gm: fx.GraphModule, layout: Layout) -> dict[str, str]:
     """Return for each operator the line of the user's code that first uses it."""
-    uses = [(_name(node), node) for node in _calls(gm)]
-    by_operator = {}
-    for name, node in reversed([*uses, *((SIZE_INPUT, user) for user in _size_users(gm, layout))]):
-        file, line = [("", 0), *_user_frames(node)][-1]
-        by_operator[name] = f"{os.path.basename(file)} line {line}" if file else ""
-    return by_operator
+    uses = [(operator_name(node), node) for node in _calls(gm)]
+    return first_places([*uses, *((SIZE_INPUT, user) for user in _size_users(gm, layout))])
+
+
+def first_places(uses: Iterable[tuple[str, fx.Node]]) -> dict[str, str]:
+    """Return for each name the line of the user's code that has made its first node."""
+    by_name: dict[str, str] = {}
+    for name, node in uses:
+        if not by_name.get(name):
+            file, line = [("", 0), *_user_frames(node)][-1]
+            by_name[name] = f"{os.path.basename(file)} line {line}" if file else ""
+    return by_name
+
+
+def operator_uses(names: Iterable[str], places: Mapping[str, str]) -> tuple[OperatorUse, ...]:
+    """Return how often each of these names occurs, and where first."""
+    counts = sorted(collections.Counter(names).items())
+    return tuple(OperatorUse(name, count, places[name]) for name, count in counts)
+
+
+def operator_names(gm: fx.GraphModule) -> list[str]:
+    """Return the name of each function or method that the graph and its subgraphs call."""
+    return list(map(operator_name, _calls(gm)))
 
 
 def is_new(name: str) -> bool:
@@ -87,7 +105,7 @@ def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
             yield from _calls(body)
 
 
-def _name(node: fx.Node) -> str:
+def operator_name(node: fx.Node) -> str:
     return operators.qualified_name(node).removeprefix("torch.ops.")
 
 
@@ -110,7 +128,7 @@ def _outputs(gm: fx.GraphModule) -> tuple[str, ...]:
         elif is_unpacking(node):
             makers[node] = f"{makers[node.args[0]]}, item {node.args[1]}"
         elif node.op != "output":
-            name = str(node.target) if node.op == "call_module" else _name(node)
+            name = str(node.target) if node.op == "call_module" else operator_name(node)
             counts[name] += 1
             makers[node] = f"{name} #{counts[name]}"
     (returned,) = node.args
@@ -124,7 +142,7 @@ def _user_frames(node: fx.Node) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in frames if not file.startswith(_TORCH)]
 
 
-def _code(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
+def code_digests(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
     """Return the name and a digest of each function outside torch that has made a node."""
     lines: dict[str, set[int]] = collections.defaultdict(set)
     for node in gm.graph.nodes:

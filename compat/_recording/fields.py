@@ -95,6 +95,7 @@ def _read_weights(value: object) -> tuple[str, ...]:
 FIELDS = (
     Field("function", 1, str, _text),
     Field("module", 1, str, _text),
+    Field("stage", 3, str, _text),
     Field("inputs", 1, _write_inputs, _read_inputs, differences.of_inputs),
     _pairs("layers", 1, "class", str, differences.of_layers),
     Field("attributes", 1, list, _texts, differences.of_attributes),

@@ -18,7 +18,7 @@ from ..errors import RecordingError
 from .fields import FIELDS, entry
 
 FORMAT = "dynamo-compat recording"
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 16
 
@@ -31,6 +31,10 @@ class Recording(NamedTuple):
     graphs: tuple[Received, ...]
     # The release that it was made on. Format 1 did not say.
     torch: str | None
+
+    @property
+    def has_aten_graphs(self) -> bool:
+        return any(graph.stage != "dynamo" for graph in self.graphs)
 
 
 def location(path: object) -> Path:
@@ -47,9 +51,11 @@ def in_order(graphs: Iterable[Received]) -> list[Received]:
 
 def write(path: Path, recording: Recording) -> None:
     """Replace the file at once, or not at all."""
-    header = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n'
+    # Format 3 only adds ATen graphs. Without any, the file stays readable for version 1.1.0.
+    version = VERSION if recording.has_aten_graphs else 2
+    header = f'{{\n  "format": "{FORMAT}",\n  "version": {version},\n'
     header += f'  "torch": {json.dumps(recording.torch)},\n'
-    body = ",\n".join(map(_format, in_order(recording.graphs)))
+    body = ",\n".join(_format(graph, version) for graph in in_order(recording.graphs))
     data = f'{header}  "graphs": [\n{body}\n  ]\n}}\n'.encode()
     if len(data) > MAX_BYTES:
         raise RecordingError(
@@ -77,10 +83,10 @@ def write(path: Path, recording: Recording) -> None:
             scratch.unlink()
 
 
-def _format(graph: Received) -> str:
+def _format(graph: Received, version: int) -> str:
     """Return a graph as JSON with one line for each item, so that a change is a small diff."""
     lines = []
-    for field in FIELDS:
+    for field in (field for field in FIELDS if field.since <= version):
         value = field.write(getattr(graph, field.name))
         text = json.dumps(value, ensure_ascii=False)
         if isinstance(value, list) and value:

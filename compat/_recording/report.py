@@ -19,6 +19,13 @@ class Row(NamedTuple):
     becomes: str
 
 
+class OperatorUse(NamedTuple):
+    name: str
+    uses: int
+    # The file and line of the user's code that first uses it.
+    place: str
+
+
 @dataclass(frozen=True)
 class GraphReport:
     function: str
@@ -32,11 +39,16 @@ class GraphReport:
     translated: tuple[tuple[str, int], ...] = ()
     # The operators that 2.3 could not have given, each with the place of its first use.
     new_operators: tuple[tuple[str, str], ...] = ()
+    # "dynamo", or for an ATen graph of `compat.aot` "forward", "backward" or "inference".
+    stage: str = "dynamo"
+    operators: tuple[OperatorUse, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         cells = [["-" if cell is None else str(cell) for cell in row] for row in self.rows]
         lines = [f"{self.function}: order {self.order}"]
         lines += _aligned([["input", "kind", "torch", "backend", "becomes"], *cells])
+        is_aten = self.stage != "dynamo"
         lists = {
             "weights": self.weights,
             "translated": [f"{translation} ({count})" for translation, count in self.translated],
@@ -44,6 +56,8 @@ class GraphReport:
                 f"{name} ({place})" if place else name for name, place in self.new_operators
             ],
             "layers": [f"{name} ({cls})" for name, cls in self.layers],
+            "operators": [f"{use.name} ({use.uses})" for use in self.operators if is_aten],
+            "note": self.notes,
         }
         lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]
         return "\n".join(lines)

@@ -48,12 +48,29 @@ def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
         del _watchers[token]
 
 
+def is_watched() -> bool:
+    return bool(_watchers) or logger.isEnabledFor(logging.DEBUG)
+
+
+def tell(seen: Seen) -> None:
+    """Pass a graph on to every watcher, and to the logger."""
+    logger.debug("%s", seen.report)
+    for watcher in list(_watchers.values()):
+        watcher(seen)
+
+
+def add_note(report: GraphReport, note: str) -> None:
+    """Add to a report what has only shown since the backend ran."""
+    vars(report)["notes"] += (note,)
+    logger.debug("%s: %s", report.function, note)
+
+
 def announce(
     function: TracedFunction, gm: fx.GraphModule, layout: Layout, state: ModelState
-) -> None:
-    """Tell every watcher, and the logger, of a graph that a backend is about to get."""
-    if not _watchers and not logger.isEnabledFor(logging.DEBUG):
-        return
+) -> GraphReport | None:
+    """Tell every watcher of a graph that a backend is about to get, and return its report."""
+    if not is_watched():
+        return None
     graph, places = describing.describe(function, gm, layout), describing.places(gm, layout)
     translated = collections.Counter(gm.meta.get(TRANSLATED, ()))
     report = GraphReport(
@@ -64,10 +81,10 @@ def announce(
         graph.weights or (),
         tuple(translated.items()),
         tuple((name, place) for name, place in sorted(places.items()) if describing.is_new(name)),
+        operators=describing.operator_uses(describing.operator_names(gm), places),
     )
-    logger.debug("%s", report)
-    for watcher in list(_watchers.values()):
-        watcher(Seen(graph, report, places))
+    tell(Seen(graph, report, places))
+    return report
 
 
 def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, ...]:

@@ -1,0 +1,1 @@
+"""Give the compilers behind AOTAutograd the ATen graphs that torch 2.3 gave them."""

@@ -1,0 +1,81 @@
+"""The two sides of a joint graph, which has the forward and the backward pass."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import fx
+
+from .._dynamo import aten
+from .._dynamo.examples import storages
+
+# The key of `gm.meta` that says that a `Lowering` will compile the graph, and that of `node.meta`
+# which asks it for a copy of this output, because the backward pass has come to use the original.
+IS_LOWERED_BY_COMPAT = "compat_lowering"
+NEEDS_A_COPY = "compat_needs_a_copy"
+
+
+def outputs_of(graph: fx.Graph) -> list[object]:
+    outputs: list[object] = []
+    fx.node.map_aggregate(next(iter(reversed(graph.nodes))).args, outputs.append)  # type: ignore[arg-type]
+    return outputs
+
+
+def memory_of(value: object) -> frozenset[int]:
+    """Return the ids of the storages behind a node's value."""
+    return frozenset(storages(value.meta.get("val")) if isinstance(value, fx.Node) else ())
+
+
+class Sides:
+    """The nodes of a joint graph, by the side that needs them. Some are needed by neither alone."""
+
+    def __init__(self, graph: fx.Graph, num_fwd_outputs: int) -> None:
+        self.nodes: list[fx.Node] = [node for node in graph.nodes if node.op != "output"]
+        outputs = outputs_of(graph)
+        placeholders = [node for node in self.nodes if node.op == "placeholder"]
+        tangents = [node for node in placeholders if "tangents" in str(node.target)]
+        self.inputs = set(placeholders).difference(tangents)
+        # All that the forward outputs and writes need. Other nodes, such as `detach`, can wait.
+        writes = [node for node in self.nodes if node.target is torch.ops.aten.copy_.default]
+        results = [*outputs[:num_fwd_outputs], *writes]
+        self.forward = self.inputs | _reachable(results, lambda node: node.all_input_nodes)
+        gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, fx.Node)}
+        self.backward = _reachable(tangents, lambda node: node.users) | gradients
+
+
+def _reachable(
+    start: Iterable[object], neighbours: Callable[[fx.Node], Iterable[fx.Node]]
+) -> set[fx.Node]:
+    pending = [node for node in start if isinstance(node, fx.Node)]
+    reached = set(pending)
+    for node in pending:
+        new = [neighbour for neighbour in neighbours(node) if neighbour not in reached]
+        reached.update(new)
+        pending += new
+    return reached
+
+
+def merge_equal_nodes(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
+    """Replace each node by an earlier one that computes the same, as torch 2.3 did.
+
+    Unlike there, outputs stay distinct tensors, which the user can edit in place.
+    """
+    outputs = outputs_of(joint.graph)
+    output_counts = collections.Counter(s for output in outputs for s in memory_of(output))
+    returned = {s for output in outputs[:num_fwd_outputs] for s in memory_of(output)}
+    may_copy = joint.meta.get(IS_LOWERED_BY_COMPAT, False)
+    first_nodes: dict[object, fx.Node] = {}
+    for node in filter(aten.is_pure, list(joint.graph.nodes)):
+        key, memory = (node.target, repr(node.args), repr(node.kwargs)), memory_of(node)
+        if key in first_nodes and memory.isdisjoint(output_counts):
+            if not memory_of(first_nodes[key]).isdisjoint(returned):
+                first_nodes[key].meta[NEEDS_A_COPY] = True
+            node.replace_all_uses_with(first_nodes[key])
+            joint.graph.erase_node(node)
+        elif memory.isdisjoint(returned):
+            first_nodes.setdefault(key, node)
+        elif may_copy and node in outputs and all(output_counts[s] == 1 for s in memory):
+            if not any(memory & memory_of(operand) for operand in node.all_input_nodes):
+                first_nodes.setdefault(key, node)

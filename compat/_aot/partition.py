@@ -1,0 +1,153 @@
+"""Choose the tensors that the forward graph saves for the backward one, as torch 2.3 did."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection
+
+import torch
+from torch import fx
+
+from .._dynamo import aten
+from .._dynamo.examples import hint
+from . import reference
+from .joint import Sides
+
+ops = torch.ops.aten
+
+
+def _packets(names: str) -> set[object]:
+    return {getattr(ops, name) for name in names.split()}
+
+
+# What 2.3's min-cut took to be cheap, beside every pointwise operator: for any compiler, and for
+# inductor. Views count as free.
+_CHEAP = _packets(
+    "__and__ __or__ softplus threshold sum mean amax _grad_sum_to_size sum_to_size to type_as "
+    "_to_copy zeros_like"
+) | {operator.getitem}
+_CHEAP_FOR_INDUCTOR = _packets(
+    "clone full_like var std select _unsafe_view reshape broadcast_tensors scalar_tensor ones "
+    "new_zeros lift_fresh_copy arange triu var_mean any full zeros argmax index"
+) | {getattr(torch.ops.prims, name) for name in ("div", "convert_element_type", "var", "sum")}
+_VIEWS = _packets("squeeze unsqueeze alias")
+_VIEWS_FOR_INDUCTOR = _packets("view slice permute t expand as_strided")
+_VIEWS_FOR_INDUCTOR.add(torch.ops.prims.broadcast_in_dim)
+_RANDOM = _packets("native_dropout rand_like randn_like")
+# Under inductor, nothing was computed again that is further than this from its use in the backward.
+_MAX_DISTANCE = 3
+# The size that stands in for one that depends on data.
+_UNKNOWN_SIZE = 4098
+
+
+def saved_by_default(graph: fx.Graph, num_fwd_outputs: int) -> list[fx.Node]:
+    """Return each forward value that a backward node may use, so that nothing is computed twice."""
+    sides, saved = Sides(graph, num_fwd_outputs), []
+    for node in filter(sides.forward.__contains__, sides.nodes):
+        backward_users = [user for user in node.users if user not in sides.forward]
+        if aten.is_symbolic(node):
+            saved.append(node)
+        elif isinstance(node.meta.get("val"), (tuple, list)):
+            saved += node.users  # A tuple is saved item by item.
+        elif backward_users and all(map(aten.is_symbolic, backward_users)):
+            saved += backward_users  # Only its sizes are needed.
+        elif backward_users:
+            saved.append(node)
+    return list(dict.fromkeys(saved))
+
+
+def saved_by_min_cut(
+    graph: fx.Graph, num_fwd_outputs: int, compiler: str, recomputable: Collection[object] | None
+) -> list[fx.Node]:
+    """Return the values that cost least to save, if cheap operators may be computed again."""
+    import networkx
+
+    sides = Sides(graph, num_fwd_outputs)
+    if not sides.backward:
+        return saved_by_default(graph, num_fwd_outputs)
+    costs = _Costs(sides, compiler == "inductor", recomputable)
+    # Each node is an edge from its entry to its exit. Cutting that edge means saving the node.
+    network = networkx.DiGraph()
+    network.add_nodes_from(["forward", "backward"])
+    for node in sides.nodes:
+        entry, exit_ = (node.name, "entry"), (node.name, "exit")
+        if node in sides.backward:
+            network.add_edge(exit_ if node in sides.inputs else entry, "backward")
+            if node not in sides.inputs:
+                continue
+        if node in sides.inputs or (node in sides.forward and not costs.may_recompute(node)):
+            network.add_edge("forward", entry)
+        network.add_edge(entry, exit_, capacity=costs.of_saving(node))
+        network.add_edges_from((exit_, (user.name, "entry")) for user in node.users)
+    _, (before, behind) = networkx.minimum_cut(network, "forward", "backward")
+    return [n for n in sides.nodes if (n.name, "entry") in before and (n.name, "exit") in behind]
+
+
+class _Costs:
+    """torch 2.3's estimate of what a fusing compiler pays to save a value or to compute it again."""
+
+    def __init__(self, sides: Sides, is_inductor: bool, cheap: Collection[object] | None) -> None:
+        self._forward, self._is_inductor = sides.forward, is_inductor
+        self._views = _VIEWS | _VIEWS_FOR_INDUCTOR if is_inductor else _VIEWS
+        self._cheap = set(cheap or ())
+        if cheap is None:
+            self._cheap = _CHEAP | self._views | (_CHEAP_FOR_INDUCTOR if is_inductor else set())
+            self._cheap |= {aten.packet_of(n.target) for n in sides.nodes if _is_pointwise(n)}
+        # For a forward node, the fewest steps to a node that the forward graph does not need.
+        self._distances: dict[fx.Node, float] = {}
+        for node in filter(sides.forward.__contains__, reversed(sides.nodes)):
+            steps = [self._distances.get(user, 0) + 1 for user in node.users]
+            self._distances[node] = min(steps, default=math.inf)
+
+    def may_recompute(self, node: fx.Node) -> bool:
+        packet = aten.packet_of(node.target)
+        if node.op != "call_function" or packet not in self._cheap:
+            return node.op != "call_function"
+        if packet in (operator.getitem, ops.lift_fresh_copy):
+            return True
+        if self._is_inductor and self._distances[node] > _MAX_DISTANCE:
+            return False
+        operand_bytes = sum(_bytes(arg) for arg in node.args if isinstance(arg, fx.Node))
+        is_reduction = _bytes(node) * 4 < operand_bytes
+        return not is_reduction and not self._is_written_in_backward(node)
+
+    def _is_written_in_backward(self, node: fx.Node) -> bool:
+        """Tell whether the backward graph needs it, or a view of it, in memory anyway."""
+        for user in node.users:
+            is_view = aten.packet_of(user.target) in self._views
+            if user not in self._forward and (
+                not self._fuse(node, user) or (is_view and self._is_written_in_backward(user))
+            ):
+                return True
+        return False
+
+    def _fuse(self, node: fx.Node, user: fx.Node) -> bool:
+        packets = aten.packet_of(node.target), aten.packet_of(user.target)
+        return packets[1] is ops.cat or all(p in self._cheap or p in _RANDOM for p in packets)
+
+    def of_saving(self, node: fx.Node) -> float:
+        value = node.meta.get("val")
+        if aten.is_symbolic(node):
+            return 4 if isinstance(value, torch.SymFloat) else 1
+        if not isinstance(value, torch.Tensor):
+            return math.inf
+        # A value that is nearer the backward graph wins a tie.
+        cost = int(_bytes(node) * 1.1 ** min(max(self._distances.get(node, 0), 1), 100))
+        is_in_memory = node.op == "placeholder" or not all(self._fuse(node, u) for u in node.users)
+        return cost if is_in_memory else 2 * cost
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    if aten.is_aten_operator(node.target):
+        return aten.packet_of(node.target).__name__ in reference.POINTWISE
+    return node.op == "call_function" and aten.is_symbolic(node)
+
+
+def _bytes(node: fx.Node) -> int:
+    value = node.meta.get("val")
+    if aten.is_symbolic(node):
+        return 1 if isinstance(value, torch.SymInt) else 999_999
+    tensors = filter(torch.is_tensor, value if isinstance(value, (tuple, list)) else [value])
+    sizes = ((hint(tensor.numel()), tensor.element_size()) for tensor in tensors)
+    return sum((_UNKNOWN_SIZE if count is None else count) * size for count, size in sizes)

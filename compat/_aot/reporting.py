@@ -1,0 +1,122 @@
+"""Say what each input of an ATen graph is, and tell recordings and reports of the graph."""
+
+from __future__ import annotations
+
+import collections
+import operator
+from collections.abc import Mapping
+
+from torch import fx
+
+from .._analysis.function import TracedFunction
+from .._dynamo import aten
+from .._dynamo.inputs import placeholders
+from .._recording import describing, watching
+from .._recording.report import GraphReport, Row
+from .._records import Input, Received
+from .._rewrite.rebuild import INPUT
+from . import reference
+from .joint import outputs_of
+
+# 2.3 made many of these that did nothing, so only a new one is a difference, and not their number.
+_IDLE = ("aten.detach.", "aten.alias.", "aten.clone.", "aten.slice")
+_ALIASES = ("aten.detach.", "aten.alias.")
+
+
+def label_forward_inputs(gm: fx.GraphModule, weights: list[Input], inputs: list[Input]) -> None:
+    """Note on each placeholder which of the weights and of Dynamo's inputs it is.
+
+    AOTAutograd adds and merges inputs for tensor subclasses, effects and written aliases. Then only
+    the releases that describe their placeholders tell which is which.
+    """
+    nodes = placeholders(gm.graph)
+    given = weights + inputs
+    for position, node in enumerate(nodes):
+        item = given[position] if len(nodes) == len(given) else None
+        description = node.meta.get("desc")
+        if item is None and type(description).__name__ == "PlainAOTInput":
+            item = dict(enumerate(inputs)).get(description.idx)
+        node.meta = node.meta | {INPUT: item or Input("other", node.name)}
+
+
+def label_backward_inputs(backward: fx.GraphModule, forward: fx.GraphModule) -> None:
+    """Note on each placeholder which saved value or which gradient it is."""
+    values = _values(forward)
+    by_name = {node.name: item for node, item in values.items()}
+    gradients = iter(range(len(backward.graph.nodes)))
+    for node in placeholders(backward.graph):
+        item = by_name.get(node.name) or Input("other", f"gradient {next(gradients)}")
+        node.meta = node.meta | {INPUT: item}
+
+
+def _values(gm: fx.GraphModule) -> dict[fx.Node, Input]:
+    """Return a name for each node's value that is the same on every release."""
+    values: dict[fx.Node, Input] = {}
+    counts: collections.Counter[str] = collections.Counter()
+    for node in gm.graph.nodes:
+        name = describing.operator_name(node)
+        if node.op == "placeholder":
+            values[node] = node.meta[INPUT]
+        elif aten.is_symbolic(node):
+            values[node] = Input("size", "a number")
+        elif name.startswith(_ALIASES):
+            values[node] = values[node.all_input_nodes[0]]
+        elif node.target is operator.getitem:
+            values[node] = Input(
+                "other", f"{values[node.all_input_nodes[0]].path}, item {node.args[1]}"
+            )
+        else:
+            counts[name] += 1
+            values[node] = Input(
+                "other", name if name.startswith(_IDLE) else f"{name} #{counts[name]}"
+            )
+    return values
+
+
+def announce(
+    function: TracedFunction, stage: str, gm: fx.GraphModule, translations: Mapping[str, int]
+) -> None:
+    """Tell every watcher of a "forward", "backward" or "inference" graph with labelled inputs."""
+    if not watching.is_watched():
+        return
+    values, nodes = _values(gm), placeholders(gm.graph)
+    calls = [
+        node
+        for node in gm.graph.nodes
+        if node.op == "call_function" and node.target is not operator.getitem
+    ]
+    names = [describing.operator_name(node) for node in calls if not aten.is_symbolic(node)]
+    outputs = outputs_of(gm.graph)
+    graph = Received(
+        f"{function.name} ({stage})",
+        tuple((f"input {position}", values[node]) for position, node in enumerate(nodes)),
+        layers=(),
+        attributes=(),
+        module=function.module,
+        first_use=function.first_use,
+        weights=(),
+        operators=tuple(
+            sorted(collections.Counter(n for n in names if not n.startswith(_IDLE)).items())
+        ),
+        operator_order="",
+        size_operators=tuple(sorted({name for name in names if name.startswith(_IDLE)})),
+        outputs=tuple(values[v].path if isinstance(v, fx.Node) else repr(v) for v in outputs),
+        code=describing.code_digests(gm),
+        stage=stage,
+    )
+    places = describing.first_places((describing.operator_name(node), node) for node in calls)
+    new = {describing.operator_name(node) for node in calls if reference.is_new(node.target)}
+    rows = [
+        Row(values[n].path, values[n].kind, i, i, f"input {n.name}") for i, n in enumerate(nodes)
+    ]
+    report = GraphReport(
+        graph.function,
+        "derived",
+        tuple(rows),
+        layers=(),
+        translated=tuple(translations.items()),
+        new_operators=tuple((name, places[name]) for name in sorted(new)),
+        stage=stage,
+        operators=describing.operator_uses(names, places),
+    )
+    watching.tell(watching.Seen(graph, report, places))
