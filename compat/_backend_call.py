@@ -121,19 +121,19 @@ class Lowered(NamedTuple):
     inputs: list[Input]
 
 
-def describe_lowering(module: nn.Module) -> Lowered:
+def describe_lowering(module: nn.Module, argument_count: int) -> Lowered:
     """Return where a module that `compat.aot` is about to lower has come from."""
-    running, is_graph = _running.get(None), isinstance(module, fx.GraphModule)
+    running = _running.get(None)
     paths = running.call.weight_paths if running else {}
     listings = module.named_parameters, module.named_buffers
     names = [name for listing in listings for name, _ in listing(remove_duplicate=False)]
     if not paths.keys() >= set(names):  # A further model has the first one's, and no frame.
         paths.update(weight_paths(module, names))
-    weights = [Input("weight", paths[name]) for name in names]
-    inputs = graph_inputs(module) if is_graph else []  # type: ignore[arg-type]
-    if running is None:
-        return Lowered(
-            TracedFunction.guessed(module.graph if is_graph else fx.Graph()), weights, inputs
-        )  # type: ignore[arg-type]
-    running.is_lowered_by_compat = True
-    return Lowered(running.call.function, weights, inputs)
+    if isinstance(module, fx.GraphModule):
+        function, inputs = TracedFunction.guessed(module.graph), graph_inputs(module)
+    else:
+        function = TracedFunction(None, "?", 0, type(module).__name__)
+        inputs = [Input("argument", f"args[{index}]") for index in range(argument_count)]
+    if running:
+        function, running.is_lowered_by_compat = running.call.function, True
+    return Lowered(function, [Input("weight", paths[name]) for name in names], inputs)

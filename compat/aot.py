@@ -15,6 +15,7 @@ from torch import fx, nn
 
 from ._aot import calls, decompositions, joint, partition, spellings
 from ._aot.lowering import Compiler, Lowering
+from ._backend_call import describe_lowering
 from ._dynamo import aten
 from ._dynamo.aten import Partitioned, Table, make_boxed_func
 from ._dynamo.backends import Code
@@ -100,7 +101,7 @@ def aot_autograd(**kwargs: Any) -> Code:
         )
 
     def compiler_fn(gm: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Code:
-        lowered, keywords = _prepare(gm, **kwargs)
+        lowered, keywords = _prepare(gm, example_inputs, **kwargs)
         return aten.torch_aot_autograd(**keywords)(lowered, example_inputs, **options)  # type: ignore[no-any-return]
 
     if hasattr(kwargs["fw_compiler"], "_dynamo_backend_init"):
@@ -121,6 +122,7 @@ def aot_module_simplified(
     """Lower a module to ATen graphs, have the compilers compile them, and return the callable."""
     lowered, keywords = _prepare(
         mod,
+        args,
         fw_compiler,
         bw_compiler,
         inference_compiler,
@@ -133,6 +135,7 @@ def aot_module_simplified(
 
 def _prepare(
     module: nn.Module,
+    args: Sequence[Any],
     fw_compiler: Compiler,
     bw_compiler: Compiler | None = None,
     inference_compiler: Compiler | None = None,
@@ -147,7 +150,8 @@ def _prepare(
     elif partition_fn is aten.torch_min_cut_partition:
         partition_fn = min_cut_rematerialization_partition
     table = decompositions() if callable(decompositions) else decompositions
-    lowering = Lowering(module, fw_compiler, bw_compiler, inference_compiler, partition_fn, table)
+    source = describe_lowering(module, len(args))
+    lowering = Lowering(source, fw_compiler, bw_compiler, inference_compiler, partition_fn, table)
     return calls.with_old_calls(module), other_keywords | lowering.options
 
 

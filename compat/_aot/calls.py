@@ -7,11 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from .._dynamo import graphs
-from .._dynamo.examples import example_of
+from .._dynamo.examples import example_of, expression
+from .._dynamo.modules import has_hooks
 from .._dynamo.release import RELEASE
 
 
@@ -19,22 +20,63 @@ def with_old_calls(module: Any) -> Any:
     """Return a copy of a graph module with such calls replaced, or the module if it has none."""
     if RELEASE.is_reference or not graphs.is_from_dynamo(module):
         return module
-    replacements = {node.name: old for node in module.graph.nodes if (old := _replacement(node))}
+    replacements = {node: old for node in module.graph.nodes if (old := _replacement(node, module))}
     if not replacements:
         return module
-    graph, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in module.graph.nodes:
-        nodes[node] = graphs.copy_node(graph, node, nodes.__getitem__, None)
-        nodes[node].target = replacements.get(node.name, node.target)
-    members = [*module._parameters, *module._buffers, *module._modules]
-    return graphs.new_module(module, graph, {}, {name: rank for rank, name in enumerate(members)})
+        copies[node] = copy = graphs.copy_node(graph, node, copies.__getitem__, None)
+        if node in replacements:
+            copy.op, copy.target = "call_function", replacements[node]
+    return graphs.new_module(module, graph, {}, graphs.member_ranks(module))
 
 
-def _replacement(node: fx.Node) -> Callable[..., Any] | None:
-    if node.target is functional.scaled_dot_product_attention:
-        result = example_of(node)
-        return _attention_by_products if result is not None and result.dim() != 4 else None
+def _replacement(node: fx.Node, module: fx.GraphModule) -> Callable[..., Any] | None:
+    """Return the function that this node should call, or None if it stays."""
+    if not node.op.startswith("call") or example_of(node) is None:
+        return None
+    result, target = example_of(node), node.target
+    if node.op == "call_module":
+        layer = graphs.attribute_of(module, target)
+        is_pool = type(layer) is nn.AdaptiveAvgPool2d and not has_hooks(layer)
+        target = functional.adaptive_avg_pool2d if is_pool else ""
+    if target is functional.scaled_dot_product_attention and result.dim() != 4:
+        return _attention_by_products
+    if (
+        target is functional.adaptive_avg_pool2d
+        and node.args
+        and list(map(expression, result.shape[-2:])) == [1, 1]
+    ):
+        return _global_average if example_of(node.all_input_nodes[0]).is_floating_point() else None
+    if "out" not in node.kwargs and target in _UNCHECKED:
+        return _UNCHECKED[target]
     return None
+
+
+def _global_average(x: Tensor, *_: object, **__: object) -> Tensor:
+    """Take the mean. For channels-last input, torch would restride it with `as_strided`."""
+    return x.mean((-1, -2), keepdim=True)
+
+
+def _inverse(*args: Any, **kwargs: Any) -> Any:
+    return torch.linalg.inv_ex(*args, *kwargs.values())[0]
+
+
+def _cholesky(*args: Any, **kwargs: Any) -> Any:
+    return torch.linalg.cholesky_ex(*args, **kwargs)[0]
+
+
+def _solve(*args: Any, **kwargs: Any) -> Any:
+    return torch.linalg.solve_ex(*args, **kwargs)[0]
+
+
+# Their check for a singular matrix is now an effect, whose token would be the graph's first input.
+# 2.3 left the check out.
+_UNCHECKED: dict[object, Callable[..., Any]] = {
+    **dict.fromkeys(["inverse", torch.inverse, torch.linalg.inv], _inverse),
+    torch.linalg.cholesky: _cholesky,
+    torch.linalg.solve: _solve,
+}
 
 
 def _attention_by_products(

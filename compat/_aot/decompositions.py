@@ -146,7 +146,7 @@ def _softshrink(x: Tensor, lambd: float = 0.5) -> Tensor:
 
 @_register(ALWAYS, "softshrink_backward")
 def _softshrink_backward(grad: Tensor, x: Tensor, lambd: float) -> Tensor:
-    return torch.where(x.abs() > lambd, grad, 0)
+    return torch.where(x.abs() <= lambd, 0, grad)
 
 
 @_register(ALWAYS, "rrelu_with_noise_functional")

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
-from .. import _backend_call
+from .._backend_call import Lowered
 from .._dynamo import aten
 from .._dynamo.backends import Code
 from .._dynamo.release import RELEASE
@@ -24,7 +24,7 @@ class Lowering:
 
     def __init__(
         self,
-        module: nn.Module,
+        source: Lowered,
         fw_compiler: Compiler,
         bw_compiler: Compiler | None,
         inference_compiler: Compiler | None,
@@ -33,7 +33,7 @@ class Lowering:
     ) -> None:
         self._fw_compiler, self._inference_compiler = fw_compiler, inference_compiler or fw_compiler
         self._partition_fn, self._table = partition_fn, dict(table or {})
-        self._source = _backend_call.describe_lowering(module)
+        self._source = source
         self._translations: collections.Counter[str] = collections.Counter()
         if not RELEASE.is_reference:
             table = decompositions.for_tracing(self._table, self._translations)

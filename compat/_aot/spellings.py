@@ -12,7 +12,7 @@ from torch import fx
 
 from .._dynamo import aten
 from .._dynamo.graphs import is_erased
-from . import decompositions, reference
+from . import custom_operators, decompositions, reference
 from .joint import Sides
 
 ops = torch.ops.aten
@@ -187,6 +187,15 @@ def _clamp_by_tensor(node: fx.Node, context: _Context) -> str | None:
     return str(node.target)
 
 
+def _alias(node: fx.Node, context: _Context) -> str | None:
+    """Leave out the alias that indexing now makes where a slice takes everything."""
+    if "getitem" not in _caller(node) or any(user.op == "output" for user in node.users):
+        return None
+    node.replace_all_uses_with(node.all_input_nodes[0])
+    node.graph.erase_node(node)
+    return "nothing"
+
+
 def _assertion(node: fx.Node, context: _Context) -> str | None:
     """Leave out the checks of values that 2.3 did not make for these functions."""
     if not any(name in _caller(node) for name in ("one_hot", "binary_cross_entropy", "bceloss")):
@@ -198,25 +207,8 @@ def _assertion(node: fx.Node, context: _Context) -> str | None:
 
 
 def _auto_functionalized(node: fx.Node, context: _Context) -> str | None:
-    """Use the first version, if the operator writes only into distinct whole tensors."""
-    keywords = dict(node.kwargs)
-    bases: Any = keywords.pop("_all_bases")
-    indices = []
-
-    def base_of(name: str) -> fx.Node | None:
-        keywords.pop(f"_{name}_alias", None)
-        indices.append(index := keywords.pop(f"_{name}_base_index", None))
-        return None if index is None else bases[index]
-
-    for argument in aten.schema_of(node.args[0]).arguments:
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            keywords[argument.name] = base_of(argument.name)
-    if indices != list(range(len(bases))) or any(name.startswith("_") for name in keywords):
-        return None
-    names = [argument.name for argument in aten.schema_of(node.args[0]).arguments]
-    node.target = torch.ops.higher_order.auto_functionalized
-    node.kwargs = {name: keywords[name] for name in names if name in keywords}
-    return "auto_functionalized"
+    """Use the first version of the wrapper around a custom operator that writes into arguments."""
+    return "auto_functionalized" if custom_operators.to_first_version(node) else None
 
 
 _RULES: dict[str, Callable[[fx.Node, _Context], str | None]] = {
@@ -228,6 +220,7 @@ _RULES: dict[str, Callable[[fx.Node, _Context], str | None]] = {
     "new_zeros.default": _new_zeros,
     "clamp.Tensor": _clamp_by_tensor,
     "clamp_min.Tensor": _clamp_by_tensor,
+    "alias.default": _alias,
     "_assert_async.msg": _assertion,
     "auto_functionalized_v2": _auto_functionalized,
 }
@@ -243,7 +236,7 @@ def _inline(node: fx.Node, function: Callable[..., Any], context: _Context) -> s
     if not all("val" in operand.meta for operand in node.all_input_nodes):
         return None
     traced = aten.trace_call(node, function, decompositions.for_tracing(context.table))
-    if any(new.op == "get_attr" or new.target is node.target for new in traced.nodes):
+    if any(new.op == "get_attr" or new.target is function for new in traced.nodes):
         return None
     traced.eliminate_dead_code()
     inputs = [new for new in traced.nodes if new.op == "placeholder"]

@@ -102,7 +102,7 @@ def is_pure(node: fx.Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return True  # It picks an item, or computes with sizes.
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return not (is_random or node.target._schema.is_mutable or "empty" in node.target.__name__)
+    return not (is_random or node.target._schema.is_mutable)
 
 
 def merges_equal_nodes() -> bool:

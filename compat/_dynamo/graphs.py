@@ -127,6 +127,11 @@ def new_module(
     return result
 
 
+def member_ranks(gm: fx.GraphModule) -> dict[object, int]:
+    """Return ranks with which `new_module` lists its members as `gm` does."""
+    return {name: rank for rank, name in enumerate([*gm._parameters, *gm._buffers, *gm._modules])}
+
+
 def _own_copy(member: Any) -> Any:
     """Return a copy of a subgraph, which a backend may edit. Any other member is returned as is."""
     if (

@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from compat.backend import wrap
+from compat.errors import CompatWarning
 
 
 class Net(nn.Module):
@@ -188,7 +189,8 @@ def test_graphs_that_are_not_dynamos_pass_through(spy):
     gm, args = torch.fx.symbolic_trace(reordered), tensors(3)
     torch.testing.assert_close(wrap(spy)(gm, args)(*args), reordered(*args))
     assert spy.graphs == [gm]
-    check(Net(), aot_autograd(fw_compiler=wrap(spy)), *args)
+    with pytest.warns(CompatWarning, match="not its fw_compiler"):
+        check(Net(), aot_autograd(fw_compiler=wrap(spy)), *args)
     assert spy.names[0].startswith("primals")
 
 
