@@ -18,7 +18,7 @@ from ._dynamo import backends, floats
 from ._dynamo.backends import Code
 from ._dynamo.inputs import placeholders
 from ._options import Options
-from ._problems import Problem
+from ._problems import Problem, how_to_accept
 from ._recording import watching
 from ._records import Input
 from ._rewrite.editor import ModelState
@@ -81,11 +81,14 @@ class BackendCall:
 
     def report(self, problem: Problem, cause: Exception | None = None) -> None:
         """Warn of a problem once, or raise CompatError for it under `strict=True`."""
+        if problem.name in self.options.accept:
+            return
         file, line, inside = self.function.file, self.function.line, ""
         if problem.code:
             file, line = problem.code.co_filename, problem.line
             inside = f"in {problem.code.co_name}, "
         message = f"{self.function.name} ({inside}{file}, line {line}): {problem.text}."
+        message += f" {how_to_accept(problem.name)}"
         if self.options.strict and problem.is_strict:
             raise CompatError(message) from cause
         if message not in self.warned:

@@ -25,8 +25,8 @@ from ._dynamo.release import RELEASE
 from ._dynamo.saved_inputs import SavedInputs
 from ._options import Options
 from ._passes.numbers import restart_if_worth_it
-from ._plan.plan import Plan, make_plan
-from ._problems import Problem, our_fault
+from ._plan.plan import Plan, make_plan, with_pinned_outputs
+from ._problems import Problem, how_to_accept, our_fault
 from ._records import Input
 from ._rewrite.adapter import plain_adapter
 from ._rewrite.editor import ModelState
@@ -37,6 +37,7 @@ from .errors import CompatWarning
 logger = logging.getLogger("compat")
 
 _COMPILED_AUTOGRAD = Problem(
+    "compiled-autograd",
     "compiled autograd fixes the order of its inputs, so its graph is passed on as it is. Pass "
     "order='native' for it to accept that"
 )
@@ -88,9 +89,9 @@ class Compiler:
         message = (
             f"wrap({getattr(compiler, '__name__', compiler)}) was given one of AOTAutograd's graphs, "
             "in which it restores nothing. Wrap the backend, not its fw_compiler: "
-            "wrap(compat.aot.aot_autograd(fw_compiler=...))."
+            f"wrap(compat.aot.aot_autograd(fw_compiler=...)). {how_to_accept('wrapped-compiler')}"
         )
-        if message not in self._warned:
+        if message not in self._warned and "wrapped-compiler" not in self._options.accept:
             self._warned.add(message)
             warnings.warn(message, CompatWarning, stacklevel=2)
 
@@ -157,6 +158,10 @@ class Compiler:
             try:
                 plan = make_plan(analysis, self._options, faults)
                 rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
+                # A pin names the outputs by the nodes of the finished graph.
+                unpinned, plan = plan.layout, with_pinned_outputs(plan, rebuilt.gm)
+                if plan.layout.output_positions != unpinned.output_positions:
+                    rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
             except RewriteFailed as failed:
                 if failed.name in faults:
                     raise

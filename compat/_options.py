@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+from ._problems import ProblemName
 from ._records import Received
 from .errors import OptionError
 
@@ -18,7 +20,7 @@ Sizes = Literal["inputs", "tensors"]
 class Options:
     """The options of `wrap`.
 
-    Pickles name this class. One from 1.0.0 lacks `sizes`, and so gets the default.
+    Pickles name this class. An older one lacks the last fields, and so gets their defaults.
     """
 
     order: Order = "2.3"
@@ -28,16 +30,18 @@ class Options:
     strict: bool = False
     isolate: bool = False
     sizes: Sizes = "inputs"
+    accept: tuple[str, ...] = ()
+    spell_out: bool = False
 
     def __post_init__(self) -> None:
-        flag = (False, True)
+        flags = dict.fromkeys(("strict", "isolate", "spell_out"), (False, True))
         choices = {
             "order": get_args(Order),
             "weights": get_args(Weights),
             "floats": get_args(Floats),
             "sizes": get_args(Sizes),
         }
-        for name, allowed in (choices | {"strict": flag, "isolate": flag}).items():
+        for name, allowed in (choices | flags).items():
             value = getattr(self, name)
             if type(value) is not type(allowed[0]) or value not in allowed:
                 listed = ", ".join(map(repr, allowed))
@@ -50,3 +54,16 @@ class Options:
         default = vars(Options())
         chosen = {name: value for name, value in vars(self).items() if value != default[name]}
         return Options(**(vars(inner) | chosen))
+
+
+def accepted_names(accept: object) -> tuple[str, ...]:
+    """Return the names of the warnings to let pass, sorted. Raise OptionError for any other."""
+    is_listing = isinstance(accept, Iterable) and not isinstance(accept, str)
+    names: list[Any] = list(accept) if is_listing else [accept]  # type: ignore[call-overload]
+    for name in names:
+        if name not in get_args(ProblemName):
+            raise OptionError(
+                f"accept= has {name!r}, which is not the name of a warning. A message shows its "
+                f"name in brackets. Known: {', '.join(sorted(get_args(ProblemName)))}."
+            )
+    return tuple(sorted(set(names)))

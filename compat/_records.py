@@ -5,7 +5,6 @@ Pickled wrappers name these classes, so they stay here, and a new field needs a 
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -57,9 +56,6 @@ class Received:
         """Return what is the same for every order, release and specialisation of a graph."""
         paths = tensor_paths(item for _, item in self.inputs)
         return self.function, frozenset(map(comparable_path, paths))
-
-    def without(self, *fields: str) -> Received:
-        return dataclasses.replace(self, **dict.fromkeys(fields))  # type: ignore[arg-type]
 
 
 def tensor_paths(inputs: Iterable[Input]) -> frozenset[str]:

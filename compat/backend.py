@@ -10,20 +10,21 @@ import dis
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, overload
 
 from torch import fx
 
 from ._backend_call import graph_inputs
-from ._options import Floats, Options, Order, Sizes, Weights
-from ._recording import file
+from ._options import Floats, Options, Order, Sizes, Weights, accepted_names
+from ._recording.pins import read_pins
 from ._records import Input
 from ._wrapper import Backend, wrapper_for
 from .errors import BackendError, OptionError
 
 __all__ = ["Backend", "Input", "inputs", "wrap"]
 
+Pins = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _DECORATOR = object()
 
 
@@ -35,9 +36,11 @@ def wrap(
     weights: Weights = ...,
     floats: Floats = ...,
     sizes: Sizes = ...,
-    pins: str | os.PathLike[str] | None = ...,
+    pins: Pins | None = ...,
     strict: bool = ...,
     isolate: bool = ...,
+    accept: Iterable[str] | str = ...,
+    spell_out: bool = ...,
 ) -> Backend: ...
 
 
@@ -48,9 +51,11 @@ def wrap(
     weights: Weights = ...,
     floats: Floats = ...,
     sizes: Sizes = ...,
-    pins: str | os.PathLike[str] | None = ...,
+    pins: Pins | None = ...,
     strict: bool = ...,
     isolate: bool = ...,
+    accept: Iterable[str] | str = ...,
+    spell_out: bool = ...,
 ) -> Callable[[Callable[..., object]], Backend]: ...
 
 
@@ -61,9 +66,11 @@ def wrap(
     weights: Weights = "modules",
     floats: Floats = "constants",
     sizes: Sizes = "inputs",
-    pins: str | os.PathLike[str] | None = None,
+    pins: Pins | None = None,
     strict: bool = False,
     isolate: bool = False,
+    accept: Iterable[str] | str = (),
+    spell_out: bool = False,
 ) -> Any:
     """Wrap a backend, so that it receives torch 2.3's arguments. Also a decorator.
 
@@ -74,13 +81,15 @@ def wrap(
             or "inputs" (as this torch gives them).
         floats: "constants", or "inputs" (as this torch gives them).
         sizes: "inputs" (as on 2.3), or "tensors" (no input for a size that a tensor has).
-        pins: the path of a recording, whose orders win over `order`.
+        pins: a recording, a folder of them or a list of either, whose orders win over `order`.
         strict: raise CompatError instead of warning with CompatWarning.
         isolate: call the backend outside Dynamo's tracing context, for one that makes its own
             FakeTensorMode.
+        accept: the names of warnings to let pass, also under `strict`.
+        spell_out: write RMS norms and grouped-query attention in operators that 2.3 had.
     """
-    recorded = () if pins is None else file.read(pins).graphs
-    options = Options(order, weights, floats, recorded, strict, isolate, sizes)
+    recorded = () if pins is None else read_pins(pins)
+    options = Options(order, weights, floats, recorded, strict, isolate, sizes, accepted_names(accept), spell_out)
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)
     return wrapper_for(backend, options)

@@ -6,7 +6,7 @@
     python tests/conformance.py idioms --show T  the graphs of the programs that have T in the name
 
 A suite is a file in tests/programs, or seeded random programs: generated-FIRST-COUNT gives
-functions, and nets-FIRST-COUNT gives modules.
+functions, nets-FIRST-COUNT modules, and stores-FIRST-COUNT functions with side effects.
 """
 
 import argparse
@@ -28,10 +28,10 @@ from torch.utils._pytree import tree_leaves
 HERE = Path(__file__).parent
 RECORDINGS = HERE / "recordings"
 SUITES = ["functions", "constructs", "realistic", "dynamic", "modules", "layers", "generated-0-60"]
-SUITES += ["idioms", "nets-0-40"]
+SUITES += ["idioms", "nets-0-40", "effects", "stores-0-40"]
 # These need transformers, timm, diffusers, MONAI and kornia.
 PUBLISHED = ["models", "libraries", "architectures"]
-GENERATORS = {"generated": "generate", "nets": "nets"}
+GENERATORS = {"generated": "generate", "nets": "nets", "stores": "stores"}
 LEVELS = ["result", "order", "inputs", "outputs", "layers", "names", "weights", "operators", "body"]
 
 sys.path.insert(0, str(HERE / "programs"))

@@ -10,17 +10,12 @@ from torch import fx
 
 from .._dynamo import aten
 from .._dynamo.examples import storages
+from .._dynamo.graphs import outputs_of
 
 # The key of `gm.meta` that says that a `Lowering` will compile the graph, and that of `node.meta`
 # which asks it for a copy of this output, because the backward pass has come to use the original.
 IS_LOWERED_BY_COMPAT = "compat_lowering"
 NEEDS_A_COPY = "compat_needs_a_copy"
-
-
-def outputs_of(graph: fx.Graph) -> list[object]:
-    outputs: list[object] = []
-    fx.node.map_aggregate(next(iter(reversed(graph.nodes))).args, outputs.append)  # type: ignore[arg-type]
-    return outputs
 
 
 def memory_of(value: object) -> frozenset[int]:

@@ -10,13 +10,13 @@ from torch import fx
 
 from .._analysis.function import TracedFunction
 from .._dynamo import aten
+from .._dynamo.graphs import outputs_of
 from .._dynamo.inputs import placeholders
 from .._recording import describing, watching
 from .._recording.report import GraphReport, Row
 from .._records import Input, Received
 from .._rewrite.rebuild import INPUT
 from . import reference
-from .joint import outputs_of
 
 # 2.3 made many of these that did nothing, so only a new one is a difference, and not their number.
 _IDLE = ("aten.detach.", "aten.alias.", "aten.clone.", "aten.slice")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from .._backend_call import BackendCall
-from .._dynamo import backends, graphs, stub
+from .._dynamo import backends, stub
 from .._dynamo.backends import Code
 from .._dynamo.fakes import any_fake, is_being_traced
 from .._dynamo.modules import has_global_hooks
@@ -63,10 +63,8 @@ class SpecialisationCache:
     def start(self, model: Model, rebuilt: Rebuilt, code: Code) -> Code:
         """Keep the backend's code for the traced model. Return the function that Dynamo calls."""
         first = self._add(model)
-        first.codes[()], first.layer_copies = (
-            graphs.without_lazy_forward(code),
-            rebuilt.layer_copies,
-        )
+        first.codes[()] = adapter.with_dynamos_outputs(code, self._layout)
+        first.layer_copies = rebuilt.layer_copies
         self._first = weakref.ref(first)
         fast_path, run = self._store.fast_paths.get, self._run
         if not self._layout.weights:
@@ -121,7 +119,7 @@ class SpecialisationCache:
             )
             code = specialisation.stub.select(args, model.locate.variables, compile_)
         if code is not None:
-            specialisation.remember(args, graphs.without_lazy_forward(code))
+            specialisation.remember(args, code)
         elif specialisation.stub.error:
             self._report_no_backend(
                 f"the backend raised {specialisation.stub.error} for this model"
@@ -144,16 +142,16 @@ class SpecialisationCache:
             self._report([our_fault("the graph for this model", error, is_strict=False)])
             return None
         specialisation.layer_copies += layer_copies
-        return self._backend(graph, examples, specialisation.layout, state)
+        code = self._backend(graph, examples, specialisation.layout, state)
+        return adapter.with_dynamos_outputs(code, specialisation.layout)
 
     def _report(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
             self._backend.report(problem)
 
     def _report_no_backend(self, reason: str) -> None:
-        self._report(
-            [Problem(f"a call runs without the backend, because {reason}", is_strict=False)]
-        )
+        text = f"a call runs without the backend, because {reason}"
+        self._report([Problem("no-backend", text, is_strict=False)])
 
     # Run
 
@@ -198,7 +196,8 @@ class SpecialisationCache:
         )
         if specialisation and is_whole:
             specialisation.uncompiled = uncompiled
-        run = functools.partial(uncompiled.gm.forward, *self._layout.pick(args))
+        code = adapter.with_dynamos_outputs(uncompiled.gm.forward, self._layout)
+        run = functools.partial(code, *self._layout.pick(args))
         return hooks.run_with_layers(run, uncompiled.layer_copies, model.hooked_layers)
 
     def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:

@@ -18,6 +18,7 @@ MAX_REPLACEMENTS = 3
 MAX_SPECIALISATIONS = 32
 
 _NOT_FOUND = Problem(
+    "foreign-weights",
     "weights stay inputs, because the graph is called with others than it was compiled for, and "
     "not by the compiled function. Pass weights='inputs' to accept that",
     is_strict=False,
@@ -70,6 +71,7 @@ class Limits:
             "it is now an input" if self._takes_floats else "further ones run without the backend"
         )
         return Problem(
+            "changing-float",
             f"{self._layout.inputs[name].path} has had {MAX_SPECIALISATIONS} values, each compiled "
             f"as a constant, so {outcome}. Pass it as a tensor, or pass floats='inputs'",
             is_strict=False,
@@ -79,8 +81,9 @@ class Limits:
         if isinstance(part, int):
             name = type(model.state.layers[part]).__name__
             text = f"a {name} stays inlined, because it keeps being replaced by another layer"
-            return Problem(f"{text}. Pass weights='attributes' to accept that", is_strict=False)
+            return Problem("replaced-layer", f"{text}. Pass weights='attributes' to accept that", is_strict=False)
         return Problem(
+            "replaced-weight",
             f"{self._layout.inputs[part].path} stays an input, because it keeps being replaced by "
             "another tensor. Update it in place, or pass weights='inputs'",
             is_strict=model.locate(self._layout.weights[part]).is_owned,

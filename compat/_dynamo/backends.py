@@ -140,8 +140,8 @@ def will_be_saved(compiled: object) -> bool:
     return is_serializable and ahead_of_time_caller() is not None
 
 
-def serializable(compiled: Code, order: list[int]) -> Code:
-    """Return code that `aot_compile` can save, and that picks its arguments in this order."""
+def serializable(compiled: Code, order: list[int], result_order: list[int]) -> Code:
+    """Return code that `aot_compile` can save, and that picks arguments and results so."""
     from .saving import Reordered
 
-    return Reordered(compiled, order)
+    return Reordered(compiled, order, result_order)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import dis
 import inspect
 import sys
 import traceback
@@ -11,6 +13,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 from torch import fx
+from torch._dynamo.bytecode_analysis import livevars_analysis
 from torch._dynamo.utils import orig_code_map
 
 from .._base.static import from_torch
@@ -32,6 +35,15 @@ class Frame:
     break_line: int | None = None
     # Dynamo's OutputGraph, for this package only. None once guards can no longer be added.
     output: Any = None
+    # At a break: the offsets that the instruction may have, and the variables that are still needed.
+    break_offsets: tuple[int, ...] = ()
+    live_names: frozenset[str] = frozenset()
+
+    @property
+    def names(self) -> list[str]:
+        """Return the names of `locals`. A resumed function's are in the order of the written one."""
+        ranks = {name: rank for rank, name in enumerate(self.written_code.co_varnames)}
+        return sorted(self.locals, key=lambda name: ranks.get(name, len(ranks)))
 
     @property
     def written_code(self) -> CodeType:
@@ -78,6 +90,11 @@ class Frame:
         effects = self.output.side_effects
         return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
 
+    @property
+    def fills_objects(self) -> bool:
+        """Tell whether Dynamo's code stores anything in an object, be that a new or a given one."""
+        return self.output is not None and not self.output.side_effects.is_empty()
+
     def assigns_to(self, value: object) -> bool:
         """Tell whether the traced code changes this object's attributes or items."""
         effects = self.output.side_effects
@@ -97,8 +114,28 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
     if tx.f_code.co_name == STUB_NAME and "<marker>" in tx.f_code.co_varnames:
         return None
     output = tx.output
-    line = tx.lineno if output.compile_subgraph_reason.graph_break else None
-    return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output)
+    frame = Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, output=output)
+    if not output.compile_subgraph_reason.graph_break:
+        return frame
+    live_names = livevars_analysis(tx.instructions, tx.current_instruction)
+    return dataclasses.replace(
+        frame,
+        break_line=tx.lineno,
+        break_offsets=_offsets(tx.f_code, tx.current_instruction),
+        live_names=frozenset({*live_names, *tx.f_code.co_cellvars, *tx.f_code.co_freevars}),
+    )
+
+
+def _offsets(code: CodeType, instruction: Any) -> tuple[int, ...]:
+    """Return where one of Dynamo's instructions is in the code. A `finally` block has copies."""
+    if sys.version_info < (3, 11):
+        return () if instruction.offset is None else (instruction.offset,)
+    # From then on, Dynamo edits the instructions and numbers them again.
+    return tuple(
+        original.offset
+        for original in dis.get_instructions(code)
+        if (original.opname, original.positions) == (instruction.opname, instruction.positions)
+    )
 
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:

@@ -64,6 +64,18 @@ def by_first_use(graph: fx.Graph) -> list[fx.Node]:
     )
 
 
+def output_node(graph: fx.Graph) -> fx.Node:
+    last: fx.Node = next(iter(reversed(graph.nodes)))
+    return last
+
+
+def outputs_of(graph: fx.Graph) -> list[object]:
+    """Return the nodes and constants that a graph returns, as a flat list."""
+    outputs: list[object] = []
+    fx.node.map_aggregate(output_node(graph).args, outputs.append)  # type: ignore[arg-type]
+    return outputs
+
+
 def copy_node(
     graph: fx.Graph,
     node: fx.Node,
@@ -141,7 +153,7 @@ def _own_copy(member: Any) -> Any:
         return member
     graph = fx.Graph()
     output = graph.output(graph.graph_copy(member.graph, {}))
-    output.meta = dict(next(iter(reversed(member.graph.nodes))).meta)
+    output.meta = dict(output_node(member.graph).meta)
     copy = new_module(member, graph, {}, {})
     vars(copy).update(
         {name: value for name, value in vars(member).items() if name not in vars(copy)}

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 from torch._dynamo import aot_compile_types
 
 
 class Reordered(aot_compile_types.SerializableCallable):
-    """Calls compiled code with its arguments reordered.
+    """Calls compiled code with its arguments reordered, and reorders its results if asked to.
 
-    Saved artifacts name this class, so its place and its format must stay as they are.
+    Saved artifacts name this class, so it must stay here. Older ones have no order of results.
     """
 
-    def __init__(self, compiled: Any, order: list[int]) -> None:
+    def __init__(self, compiled: Any, order: list[int], result_order: Sequence[int] = ()) -> None:
         if not isinstance(compiled, aot_compile_types.SerializableCallable):
             compiled = aot_compile_types.BundledAOTAutogradSerializableCallable(compiled)
-        self.compiled, self.order = compiled, order
+        self.compiled, self.order, self.result_order = compiled, order, result_order
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return self.compiled(*[args[position] for position in self.order])
+        results = self.compiled(*[args[position] for position in self.order])
+        return tuple(results[position] for position in self.result_order) or results
 
     @classmethod
     def serialize_compile_artifacts(cls, fn: Reordered) -> bytes:
         kind = type(fn.compiled)
-        return pickle.dumps((kind, kind.serialize_compile_artifacts(fn.compiled), fn.order))
+        artifacts = kind.serialize_compile_artifacts(fn.compiled)
+        return pickle.dumps((kind, artifacts, fn.order, fn.result_order))
 
     @classmethod
     def deserialize_compile_artifacts(cls, data: bytes) -> Reordered:
-        kind, artifacts, order = pickle.loads(data)
-        return cls(kind.deserialize_compile_artifacts(artifacts), order)
+        kind, artifacts, *orders = pickle.loads(data)
+        return cls(kind.deserialize_compile_artifacts(artifacts), *orders)

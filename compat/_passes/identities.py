@@ -18,6 +18,7 @@ from .decisions import Decisions
 from .layer_calls import REMEDY, CallPlanner, NodeArgument, PlannedCall, insert_call, node_argument
 
 _MAY_BE_MISSING = Problem(
+    "missing-identity",
     "Identity layers may be missing from the graph, because the code could not be followed to its "
     f"end. {REMEDY}"
 )

@@ -134,7 +134,7 @@ class CallPlanner:
         name = self._analysis.declaration.declared_path(path) if path else "?"
         more = f" and {len(self._failures) - 1} more" if len(self._failures) > 1 else ""
         text = f"the layer {name}{more} cannot be a call_module node: {first.reason}. {REMEDY}"
-        self._decisions.problems.append(Problem(text, is_strict=first.is_strict))
+        self._decisions.problems.append(Problem("inlined-layer", text, is_strict=first.is_strict))
 
     def _path(self, layer: nn.Module) -> AccessPath | None:
         dynamos_path = self._analysis.locate(self._walked.modules.source(layer)).path

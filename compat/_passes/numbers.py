@@ -61,7 +61,7 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
                 decisions.fixed_values[path] = "any"
                 text = f"{path} stays an input, because it keeps changing. Make it a tensor"
                 decisions.problems.append(
-                    Problem(f"{text}, or pass floats='inputs'", is_strict=False)
+                    Problem("changing-integer", f"{text}, or pass floats='inputs'", is_strict=False)
                 )
     decisions.removed_inputs |= {name: f"constant {value!r}" for name, value in integers.items()}
     # A float that Dynamo has made a constant itself leaves its arithmetic in the graph.

@@ -27,7 +27,7 @@ class Arrangement(NamedTuple):
     inputs: Inputs
     basis: Basis
     problems: tuple[Problem, ...] = ()
-    pin: Received | None = None
+    pins: tuple[Received, ...] = ()
 
 
 def keeps_its_place(graph_input: AnalysedInput, options: Options) -> bool:
@@ -54,11 +54,12 @@ def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement
 
     problems = []
     try:
-        if pin := pins.find(options.pins, analysis.function, [given.record for given in derived]):
-            return Arrangement(_as_pinned(analysis, arrangement.inputs, pin), "pinned", (), pin)
+        if found := pins.find(options.pins, analysis.function, [given.record for given in derived]):
+            pinned = _as_pinned(analysis, arrangement.inputs, found[0])
+            return Arrangement(pinned, "pinned", (), found)
     except pins.NoUsablePin as reason:
         text = f"{reason}. It follows order={options.order!r}. Record the pins again"
-        problems.append(Problem(text))
+        problems.append(Problem("unusable-pin", text))
     if options.order == "2.3" and not RELEASE.is_reference:
         walk = analysis.walked.walk if analysis.walked else None
         if doubt := _doubt(walk, movable):
@@ -103,16 +104,16 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
     if len(inputs) < 2:
         return None
     if walk is None:
-        return Problem(_UNCERTAIN.format("Dynamo's frame is not available"))
+        return _uncertain("Dynamo's frame is not available")
     if walk.doubt:
         certain = set(list(walk.realised)[: walk.doubt.certain_count])
         uncertain = [given for given in inputs if given.key not in certain]
-        problem = Problem(_UNCERTAIN.format(walk.doubt.reason), walk.doubt.code, walk.doubt.line)
+        problem = _uncertain(walk.doubt.reason)._replace(code=walk.doubt.code, line=walk.doubt.line)
         enough = 2  # A single input that is left can only come last.
     else:
         uncertain = [given for given in inputs if given.key not in walk.realised]
         path = uncertain[0].record.path if uncertain else ""
-        problem, enough = Problem(_UNCERTAIN.format(f"no code was seen to use {path}")), 1
+        problem, enough = _uncertain(f"no code was seen to use {path}"), 1
     if len(uncertain) < enough:
         return None
     # 1.0.0 made attributes of all a module's tensors, and so had no doubt about their places.
@@ -121,12 +122,17 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
     return problem._replace(is_strict=sum(not given.location.is_owned for given in inputs) > 1)
 
 
+def _uncertain(reason: str) -> Problem:
+    return Problem("uncertain-order", _UNCERTAIN.format(reason))
+
+
 def _missing_inputs(analysis: Analysis, walk: WalkResult) -> Iterator[Problem]:
     """Yield a problem for each tensor or integer that 2.3 passed though only its size mattered."""
     for key in walk.measured - {given.key for given in analysis.inputs} - analysis.static_keys:
         if any(type(d.expression) is not int for d in analysis.dimensions.get(key, ())):
             passed = "does not pass it" if isinstance(key, NumberKey) else "passes only its size"
             yield Problem(
+                "missing-input",
                 f"{analysis.paths.get(key)} was an input on torch 2.3, and this torch {passed}. "
                 "Compile with dynamic=False, or pass order='native'"
             )

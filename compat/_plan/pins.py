@@ -14,8 +14,8 @@ class NoUsablePin(Exception):
 
 def find(
     pins: Sequence[Received], function: TracedFunction, derived: list[Input]
-) -> Received | None:
-    """Return this graph's pin, or None. `derived` has its inputs in the order of 2.3's rules."""
+) -> tuple[Received, ...]:
+    """Return this graph's pins, which agree on its inputs. `derived` has those in 2.3's order."""
     name = function.name if pins else ""
     tensors = frozenset(map(comparable_path, tensor_paths(derived)))
     candidates = [pin for pin in pins if pin.identity == (name, tensors)]
@@ -26,7 +26,7 @@ def find(
                 ", ".join(i.path for i in side) for side in (_inputs(namesakes[0]), derived)
             )
             raise NoUsablePin(f"its pin is stale: the inputs were ({was}) and are now ({now})")
-        return None
+        return ()
 
     def order(inputs: Sequence[Input]) -> tuple[str, ...]:
         return tuple(path for item in inputs if (path := comparable_path(item.path)) in tensors)
@@ -41,10 +41,7 @@ def find(
         candidates = list(filter(fits, candidates)) or candidates
     if len({order(_inputs(pin)) for pin in candidates}) > 1:
         raise NoUsablePin("several functions of this name were recorded, with different orders")
-    # Graphs with the same inputs may hold different weights, and then none of them says how.
-    if len({pin.weights for pin in candidates}) > 1:
-        return candidates[0].without("weights")
-    return candidates[0]
+    return tuple(candidates)
 
 
 def _inputs(pin: Received) -> list[Input]:

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from torch import fx
+
 from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.graphs import is_ddp_part
 from .._dynamo.guards import Guards
@@ -16,10 +18,12 @@ from .._passes import identities, layers, metadata, numbers, operators, sizes, w
 from .._passes.decisions import Decisions
 from .._passes.member_order import OrderMembers
 from .._problems import Problem
+from .._recording.describing import output_makers
+from .._records import Received
 from .._rewrite.editor import ModelState
 from .._rewrite.layout import HeldLayer, Layout
 from .._rewrite.rebuild import blaming
-from . import order
+from . import order, outputs
 from .placeholders import placeholder_names
 
 # Each planner with the name of its rewrite. A planner sees what the earlier ones have decided.
@@ -36,6 +40,7 @@ _PLANNERS = (
 # These rewrites are applied first, because they need the nodes that folding a layer erases.
 _APPLIED_FIRST = ("numbers", "identities", "layers", "operators")
 _UNGUARDED = Problem(
+    "no-guards",
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
     "Pass weights='inputs' and floats='inputs' to accept that"
 )
@@ -49,6 +54,8 @@ class Plan:
     # To be installed once the rewrites have succeeded.
     guards: Guards | None = None
     problems: tuple[Problem, ...] = ()
+    # The recorded graphs that fit this one. They differ at most in what they hold and return.
+    pins: tuple[Received, ...] = ()
 
 
 def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()) -> Plan:
@@ -71,8 +78,15 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     renamed = {}
     if not RELEASE.is_reference and arrangement.basis != "native":
         renamed = placeholder_names(analysis.declaration, arrangement.inputs, options)
-    if arrangement.pin and arrangement.pin.weights and OrderMembers.name not in failed:
-        decisions.rewrites.append(OrderMembers(arrangement.pin.weights))
+    # Graphs with the same inputs may hold different weights, and then none of them says how.
+    pinned_weights = {pin.weights or () for pin in arrangement.pins}
+    if len(pinned_weights) == 1 and any(pinned_weights) and OrderMembers.name not in failed:
+        decisions.rewrites.append(OrderMembers(*pinned_weights))
+
+    output_order = outputs.OutputOrder()
+    if "outputs" not in failed:
+        with blaming("outputs"):
+            output_order = outputs.arrange(analysis, options)
 
     ranks = {name: rank for rank, name in enumerate(_APPLIED_FIRST)}
     layout = Layout(
@@ -85,16 +99,31 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
         tuple(number.node.name for number in decisions.floats),
         decisions.layers,
         decisions.removed_inputs,
+        output_order.positions,
     )
-    problems = (*decisions.problems, *arrangement.problems)
+    problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
-        return Plan(layout, problems=problems)
+        return Plan(layout, problems=problems, pins=arrangement.pins)
     state = ModelState(
         {weight.node.name: weight.value for weight in decisions.weights},
         {number.node.name: number.value for number in decisions.floats},
         {key: analysis.guardable.modules.by_id[key] for key in decisions.layers},
     )
-    return Plan(layout, state, _guards(analysis, analysis.guardable, decisions), problems)
+    guards = _guards(analysis, analysis.guardable, decisions)
+    return Plan(layout, state, guards, problems, arrangement.pins)
+
+
+def with_pinned_outputs(plan: Plan, gm: fx.GraphModule) -> Plan:
+    """Return the plan with a pin's order of outputs. `gm` is the graph that the plan gives."""
+    received = output_makers(gm) if plan.pins else ()
+    recorded = [pin.outputs for pin in plan.pins if pin.outputs]
+    for wanted in sorted(recorded, key=lambda makers: makers != received):
+        positions = outputs.as_pinned(plan.layout.output_positions, received, wanted)
+        if positions is not None:
+            layout = dataclasses.replace(plan.layout, output_positions=positions)
+            problems = tuple(p for p in plan.problems if p.name != "uncertain-outputs")
+            return dataclasses.replace(plan, layout=layout, problems=problems)
+    return plan
 
 
 def _would_hold(analysis: Analysis, options: Options) -> bool:

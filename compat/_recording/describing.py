@@ -57,7 +57,7 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
         operators=tuple(sorted(collections.Counter(on_tensors).items())),
         operator_order=_digest(on_tensors),
         size_operators=tuple(sorted(name for name in on_sizes if not name.startswith(_SIZE_READS))),
-        outputs=_outputs(gm),
+        outputs=output_makers(gm),
         code=code_digests(gm),
     )
 
@@ -116,7 +116,7 @@ def _size_users(gm: fx.GraphModule, layout: Layout) -> list[fx.Node]:
     ]
 
 
-def _outputs(gm: fx.GraphModule) -> tuple[str, ...]:
+def output_makers(gm: fx.GraphModule) -> tuple[str, ...]:
     """Return what makes each output, such as `operator.add #2` for the second addition."""
     makers: dict[object, str] = {}
     counts: collections.Counter[str] = collections.Counter()

@@ -1,4 +1,4 @@
-"""The only way to a backend's code. It picks that code's arguments from Dynamo's."""
+"""The only way to a backend's code. It picks that code's arguments, and sorts its results."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ MAX_SPELLED_OUT = 30
 def plain_adapter(compiled: Code, layout: Layout) -> Code:
     """Return the function for Dynamo to call, where the graph holds nothing of a model."""
     if backends.will_be_saved(compiled):
-        return backends.serializable(compiled, layout.positions)
+        return backends.serializable(compiled, layout.positions, layout.result_positions)
+    if layout.output_positions:
+        compiled = with_dynamos_outputs(compiled, layout)
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
     is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
     if layout.keeps_arguments and not is_frozen:
@@ -31,6 +33,15 @@ def plain_adapter(compiled: Code, layout: Layout) -> Code:
     return _generate(
         ["def reorder(*a):"], layout, {"compiled": graphs.without_lazy_forward(compiled)}
     )
+
+
+def with_dynamos_outputs(compiled: Code, layout: Layout) -> Code:
+    """Return code that takes the backend's arguments, and returns results in Dynamo's order."""
+    compiled = graphs.without_lazy_forward(compiled)
+    if not layout.output_positions:
+        return compiled
+    pick = operator.itemgetter(*layout.result_positions)
+    return lambda *args: pick(compiled(*args))
 
 
 def checking_adapter(

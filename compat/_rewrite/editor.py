@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from .._base.paths import AccessPath
 from .._dynamo.examples import example_of
-from .._dynamo.graphs import Member, is_erased, new_module
+from .._dynamo.graphs import Member, is_erased, new_module, output_node
 from .names import member_name, unused_name
 
 # The key of `gm.meta` that lists each translation.
@@ -114,7 +114,7 @@ class GraphEditor:
         """Point `reader` at a rewritten copy of its subgraph. Other nodes keep the old one."""
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         output = graph.output(graph.graph_copy(subgraph.graph, copies))
-        old_output = next(iter(reversed(subgraph.graph.nodes)))
+        old_output = output_node(subgraph.graph)
         nodes = {old.name: new for old, new in copies.items()} | {old_output.name: output}
         inner = GraphEditor(subgraph, graph, nodes, state)
         rewrite.apply(inner)

@@ -50,6 +50,8 @@ class Layout:
     layers: Mapping[int, HeldLayer] = field(default_factory=dict)
     # For reports: what has become of each placeholder that is not in `order`.
     removed_inputs: Mapping[str, str] = field(default_factory=dict)
+    # Where among Dynamo's outputs each of the backend's is. Empty if they stay as they are.
+    output_positions: tuple[int, ...] = ()
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -75,7 +77,13 @@ class Layout:
 
     @property
     def keeps_graph(self) -> bool:
-        return self.keeps_arguments and not self.renamed and not self.rewrites
+        is_edited = self.renamed or self.rewrites or self.output_positions
+        return self.keeps_arguments and not is_edited
+
+    @property
+    def result_positions(self) -> list[int]:
+        """Return where among the backend's results each of Dynamo's outputs is."""
+        return sorted(range(len(self.output_positions)), key=self.output_positions.__getitem__)
 
     def releasing(self, parts: frozenset[Part]) -> Layout:
         """Return this layout with these parts as inputs again, and their layers inlined."""

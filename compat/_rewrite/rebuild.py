@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
@@ -56,6 +56,11 @@ def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
     for name in layout.inputs.keys() - layout.order:
         editor.graph.erase_node(editor.nodes[name])  # Fails if a rewrite has left a user behind.
         editor.nodes[name].meta.clear()  # The graph remembers the node, which refers to a weight.
+    if layout.output_positions:
+        outputs = graphs.outputs_of(editor.graph)
+        permuted: Any = tuple(outputs[position] for position in layout.output_positions)
+        graphs.output_node(editor.graph).args = (permuted,)
+        editor.note_translation("the order of outputs", "the earlier one")
     result = graphs.new_module(gm, editor.graph, editor.members, editor.member_ranks)
     result.meta.update(editor.meta)
     if editor.translations:

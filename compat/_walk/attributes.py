@@ -165,6 +165,8 @@ def _of_builtin(walk: Walk, target: Value, name: str) -> Value:
 
 def assign(walk: Walk, target: Value, name: str, value: Value) -> None:
     """Do `target.name = value`, walking any property or `__setattr__` on the way."""
+    if isinstance(target, Tensor) and target.origin and name != "data":
+        walk.heap.tensor_attributes[id(target.origin.live)][name] = value
     if not isinstance(target, Object):
         return
     entry = class_attribute(target.cls, name)

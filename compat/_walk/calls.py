@@ -160,7 +160,8 @@ def _read_function(walk: Walk, callee: Object) -> Function:
                     if value is MISSING
                     else load(value, "__closure__", index, "cell_contents")
                 )
-                walk.heap.cells[id(real)] = Cell(rules.load_global_or_attribute(walk, loaded))
+                contents = rules.load_global_or_attribute(walk, loaded)
+                walk.heap.cells[id(real)] = walk.heap.track(Cell(contents))
         return walk.heap.cells[id(real)]
 
     free = zip(live.__code__.co_freevars, live.__closure__ or (), strict=True)
@@ -217,6 +218,8 @@ def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywor
         class_attribute(cls, "__new__") is not object.__new__ and instance.content is MISSING
     ):
         return rules.opaque_call(walk, args, kwargs)
+    if instance.content is MISSING:  # 2.3 rebuilt a container, or a model's output, in one piece.
+        walk.heap.track(instance, is_created=True)
     call(walk, walk.heap.load_realised(init, callee.path), [instance, *args], kwargs)
     return instance
 

@@ -10,7 +10,7 @@ import enum
 import itertools
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -27,6 +27,7 @@ _CONSTANT_CLASSES = (type, enum.Enum, types.FunctionType, type(len), types.Metho
 _ITERATORS = {type(iter(())), type(iter([])), type(iter(range(0)))}
 # Constants that are, or hold, integers that may be inputs.
 _MAY_BE_INPUTS = (int, torch.Size, range)
+Tracked = TypeVar("Tracked")
 
 
 class Heap:
@@ -34,8 +35,14 @@ class Heap:
         self._trace, self._latest_node = trace, latest_node
         self.realised: dict[Key, Loaded] = {}
         # What the walked code has assigned to globals, and the cells of live closures by id.
-        self.globals: dict[tuple[int, str], Value] = {}
+        self.globals: dict[tuple[int, str], Cell] = {}
         self.cells: dict[int, Cell] = {}
+        # What the walked code has assigned to each live tensor's attributes, by the tensor's id.
+        self.tensor_attributes: dict[int, dict[str, Value]] = {}
+        # By id and in the order in which they were met: the values whose changes 2.3 repeated after
+        # the graph. `created` has the ids of those that the walked code has made.
+        self.tracked: dict[int, object] = {}
+        self.created: set[int] = set()
         # The walk's value by a live one's id. Those are kept too, so that their ids stay their own.
         self._values: dict[int, Value] = {}
         self._live_values: list[object] = []
@@ -47,6 +54,18 @@ class Heap:
             constant: Value = live
             return constant
         return Loaded(live, path, is_owned)
+
+    def track(self, value: Tracked, is_created: bool = False) -> Tracked:
+        """Note a value that the code may change, and return it. Mirrors `SideEffects`."""
+        self.tracked[id(value)] = value
+        if is_created:
+            self.created.add(id(value))
+        return value
+
+    def assign_global(self, namespace: dict[str, object], name: str, value: Value) -> None:
+        if (id(namespace), name) not in self.globals:
+            self.globals[id(namespace), name] = self.track(Cell())
+        self.globals[id(namespace), name].value = value
 
     def load_realised(self, live: object, path: AccessPath | None = None) -> Value:
         """Return the walk's value for a live class or function."""
@@ -61,7 +80,7 @@ class Heap:
             return value.live
         if id(value.live) not in self._values:
             self._live_values.append(value.live)
-            self._values[id(value.live)] = self._convert(value)
+            self._values[id(value.live)] = self.track(self._convert(value))
         known = self._values[id(value.live)]
         if isinstance(known, Object) and value.path and id(value.live) in self.realised:
             known.path = value.path  # A module's members are named by the latest way to it.
@@ -120,7 +139,8 @@ class Heap:
         if is_a(live, torch.Tensor) or (
             static.module_name(cls) == "numpy" and hasattr(cls, "__array__")
         ):
-            self.realised.setdefault(id(live), loaded)
+            if self.realised.setdefault(id(live), loaded) is loaded:
+                self.track(self.tensor_attributes.setdefault(id(live), {}))
             node = self._trace.inputs.get(id(live))
             load = Load(next(self._loads), self._latest_node())
             return Tensor(node, live if node is None else example_of(node), loaded, load=load)

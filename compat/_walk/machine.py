@@ -46,6 +46,8 @@ class Machine:
         self.cells: dict[str, Cell] = collections.defaultdict(Cell)
         self.cells.update((name, Cell(value)) for name, value in variables.items())
         self.cells.update(zip(self.code.co_freevars, function.closure, strict=False))
+        for name in self.code.co_cellvars if walk.frames else ():
+            walk.heap.track(self.cells[name], is_created=True)
         self.stack: list[Any] = []
         self.blocks: list[tuple[int, int, int]] = []
         self.yielded: list[Value] = []
@@ -69,12 +71,12 @@ class Machine:
     def run(self) -> Value:
         """Run the function to its end, and return its result."""
         walk = self.walk
-        break_line = None if walk.frames else walk.trace.frame.break_line
+        ends_at_break = not walk.frames and walk.trace.frame.break_line is not None
         walk.enter(self)
         while self.result is MISSING:
             op = self.ops[self.next]
-            if op.line == break_line and walk.cursor.finished:
-                raise ReachedBreak
+            if ends_at_break and walk.cursor.finished:
+                self.stop_at_break(op)
             self.next += 1
             walk.count_step()
             try:
@@ -84,6 +86,15 @@ class Machine:
         walk.frames.pop()
         # 2.3 ran a generator to its end when it was called.
         return iter(self.yielded) if self.code.co_flags & inspect.CO_GENERATOR else self.result
+
+    def stop_at_break(self, op: Op) -> None:
+        """Raise ReachedBreak at the instruction that broke the graph, or else on its line."""
+        frame = self.walk.trace.frame
+        places = [self.index[offset] for offset in frame.break_offsets]
+        is_past = all(place < self.next for place in places)
+        if self.next in places or (is_past and op.line == frame.break_line):
+            raise ReachedBreak
+        self.walk.is_near_break |= op.line == frame.break_line
 
     def unwind(self, op: Op, raised: Raised) -> None:
         """Jump to the handler of an exception, or pass the exception on to the caller."""
@@ -129,8 +140,10 @@ class Machine:
         value = self.stack.pop()
         if isinstance(value, Cell):
             self.cells[name] = value
-        else:
-            self.cells[name].value = rules.store(self.walk, value, shared=shared)
+            return
+        if self.cells[name].value is MISSING:  # At a break, variables go by their first assignment.
+            self.cells[name] = self.cells.pop(name)
+        self.cells[name].value = rules.store(self.walk, value, shared=shared)
 
     def do_store_shared(self, name: str) -> None:
         self.do_store(name, shared=True)
@@ -147,7 +160,8 @@ class Machine:
 
     def do_global(self, name: str) -> None:
         walk = self.walk
-        value = walk.heap.globals.get((id(self.globals), name), MISSING)
+        assigned = walk.heap.globals.get((id(self.globals), name))
+        value = assigned.value if assigned else MISSING
         if value is MISSING and name in self.globals:
             path = AccessPath(None, "global", name)
             if self.globals is not walk.trace.frame.globals:
@@ -158,12 +172,11 @@ class Machine:
         self.stack.append(rules.load_global_or_attribute(walk, value))
 
     def do_store_global(self, name: str) -> None:
-        self.walk.heap.globals[id(self.globals), name] = rules.store(
-            self.walk, self.stack.pop(), shared=False
-        )
+        value = rules.store(self.walk, self.stack.pop(), shared=False)
+        self.walk.heap.assign_global(self.globals, name, value)
 
     def do_delete_global(self, name: str) -> None:
-        self.walk.heap.globals[id(self.globals), name] = UNKNOWN
+        self.walk.heap.assign_global(self.globals, name, UNKNOWN)
 
     def do_import(self, name: str) -> None:
         level, members = self.take(2)
@@ -190,11 +203,9 @@ class Machine:
 
     def do_operator(self, function: Any, count: int) -> None:
         given = self.take(count)
-        self.walk.findings.measured.update(
-            NumberKey(str(value.path))
-            for value in given
-            if isinstance(value, Loaded) and type(value.live) is int
-        )
+        for value in given:
+            if isinstance(value, Loaded) and type(value.live) is int:
+                self.walk.note_measured(NumberKey(str(value.path)))
         values = rules.operands(self.walk, *given)
         self.stack.append(protocols.operate(self.walk, function, *values))
 

@@ -16,6 +16,9 @@ from .._layers.matching import LayerCall, Matcher, Operand
 from .._layers.regions import Region
 from .values import Loaded
 
+# A tensor's node, None for a tensor whose node the walk does not know, or an integer's value.
+Output = fx.Node | int | None
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -68,5 +71,7 @@ class WalkResult:
     changed: frozenset[int]
     # Tensors whose size the code reads, and integers that it computes with.
     measured: frozenset[Key]
+    # What 2.3 returned, in order and with repeats. Integers may also be constants.
+    outputs: tuple[Output, ...]
     doubt: Doubt | None
     is_complete: bool

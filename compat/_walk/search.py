@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 from .._base.paths import Key, local_path
 from .._dynamo.fakes import without_subclass_code
-from . import calls, rules
+from .._dynamo.graphs import output_node
+from . import calls, outputs, rules
 from .machine import Machine
 from .result import Doubt, Trace, WalkResult
 from .state import Branch, SharedWork, Walk
@@ -54,7 +55,7 @@ def _attempt(trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool]
         # Dynamo returns a tensor once, so the one that an Identity has passed on stands for all.
         passed_on = [tensor for tensor in results if tensor.via is not None]
         walk.findings.note_use([], results)
-        walk.findings.note_use([next(iter(reversed(trace.frame.graph.nodes)))], passed_on)
+        walk.findings.note_use([output_node(trace.frame.graph)], passed_on)
     except Raised as raised:
         walk.note_doubt(f"it seems to raise {raised.args[0].__name__}")
     except CannotFollow as lost:
@@ -65,9 +66,9 @@ def _attempt(trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool]
 
 
 def _run_frame(walk: Walk) -> list[Value]:
-    """Return the frame's result, or the tensors that are live at its graph break."""
+    """Note the frame's outputs. Return its result, or the tensors that are live at its break."""
     frame = walk.trace.frame
-    variables = {name: walk.heap.load(v, local_path(name)) for name, v in frame.locals.items()}
+    variables = {name: walk.heap.load(frame.locals[name], local_path(name)) for name in frame.names}
     # Dynamo renames the hidden argument of a comprehension.
     variables |= {f".{name[8:]}": v for name, v in variables.items() if name.startswith("implicit")}
     if frame.forwards_to is not None:
@@ -77,10 +78,13 @@ def _run_frame(walk: Walk) -> list[Value]:
         rules.enter_function(walk, [_first_argument(walk, variables)] if outer else [])
     machine = Machine(walk, Function(frame.code, frame.globals), variables)
     try:
-        return [machine.run()]
+        result = machine.run()
     except ReachedBreak:
+        walk.findings.outputs = outputs.at_break(walk, machine.stack, machine.cells)
         live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
         return [value for value in live if isinstance(value, Tensor)]
+    walk.findings.outputs = outputs.at_return(walk, result)
+    return [result]
 
 
 def _first_argument(walk: Walk, variables: Keywords) -> Value:

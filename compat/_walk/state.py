@@ -14,7 +14,7 @@ from .._layers.matching import LayerCall, Operand
 from .cursor import Cursor
 from .decode import Program
 from .heap import Heap
-from .result import Doubt, SizeRead, Trace, WalkResult
+from .result import Doubt, Output, SizeRead, Trace, WalkResult
 from .values import Cell, Keywords, Load, OutOfBudget, Tensor, Value
 
 # docs/convention.md compares these with a real model.
@@ -68,6 +68,7 @@ class Findings:
     operands: dict[fx.Node, tuple[Operand, ...]] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
     measured: set[Key] = field(default_factory=set)
+    outputs: list[Output] = field(default_factory=list)
     doubt: Doubt | None = None
     is_complete: bool = False
 
@@ -99,6 +100,8 @@ class Walk:
         self.findings = Findings()
         self.choices = Choices(dict(jumps))
         self.frames: list[Activation] = []
+        # All nodes are claimed, and the walk has come to the line of the graph break.
+        self.is_near_break = False
 
     @property
     def in_subgraph(self) -> bool:
@@ -124,6 +127,11 @@ class Walk:
             self.choices.early.add(branch)
         return self.choices.jumps.setdefault(branch, False)
 
+    def note_measured(self, key: Key) -> None:
+        """Note that the code reads this tensor's size, or computes with this integer."""
+        if not self.is_near_break:  # Such a read has never been a cause for `strict=True` to raise.
+            self.findings.measured.add(key)
+
     def note_doubt(self, reason: str, certain_count: int | None = None) -> None:
         """Note that the order is uncertain from here on, or after so many realised values."""
         code = self.frames[-1].code if self.frames else self.trace.frame.code
@@ -143,6 +151,7 @@ class Walk:
             dict(findings.operands),
             frozenset(findings.changed),
             frozenset(findings.measured),
+            tuple(findings.outputs),
             findings.doubt,
             findings.is_complete,
         )

@@ -13,6 +13,7 @@ from torch import fx
 from .._base import static
 from .._base.paths import attribute_path
 from .._dynamo.examples import example_of, hint
+from .._dynamo.graphs import output_node
 from . import rules
 from .cursor import MIRRORED, Cursor, is_mirrorable, operation_name
 from .result import SizeRead
@@ -79,7 +80,7 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
     """Answer a question about a tensor's shape or type from its example."""
     example = tensor.example
     if tensor.origin and name in _SIZE_QUERIES:
-        walk.findings.measured.add(id(tensor.origin.live))
+        walk.note_measured(id(tensor.origin.live))
     if not isinstance(example, torch.Tensor) or example.is_nested:
         return UNKNOWN
     if name == "size" and tensor.node and not walk.in_subgraph:
@@ -183,7 +184,7 @@ def higher_order(
     finally:
         walk.cursor = outer
     # The subgraph's nodes mean nothing outside it. Its outputs stand for them.
-    (returned,) = next(iter(reversed(graph.nodes))).args
+    (returned,) = output_node(graph).args
     outside = from_node(node)
     pairs = zip(
         *(v if isinstance(v, (tuple, list)) else [v] for v in (returned, outside)), strict=False
