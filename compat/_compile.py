@@ -39,7 +39,7 @@ logger = logging.getLogger("compat")
 _COMPILED_AUTOGRAD = Problem(
     "compiled-autograd",
     "compiled autograd fixes the order of its inputs, so its graph is passed on as it is. Pass "
-    "order='native' for it to accept that"
+    "order='native' for it to accept that",
 )
 # The rewrites that 1.0.0 had, whose failure has always raised under `strict=True`.
 _STRICT_REWRITES = ("numbers", "identities", "layers", "weights", "metadata")
@@ -86,9 +86,10 @@ class Compiler:
             return self._compile(call, gm, examples)
 
     def _warn_of_wrapped_compiler(self, compiler: Code) -> None:
+        name = getattr(compiler, "__name__", compiler)
         message = (
-            f"wrap({getattr(compiler, '__name__', compiler)}) was given one of AOTAutograd's graphs, "
-            "in which it restores nothing. Wrap the backend, not its fw_compiler: "
+            f"wrap({name}) was given one of AOTAutograd's graphs, in which it restores nothing. "
+            "Wrap the backend, not its fw_compiler: "
             f"wrap(compat.aot.aot_autograd(fw_compiler=...)). {how_to_accept('wrapped-compiler')}"
         )
         if message not in self._warned and "wrapped-compiler" not in self._options.accept:

@@ -89,7 +89,9 @@ def wrap(
         spell_out: write RMS norms and grouped-query attention in operators that 2.3 had.
     """
     recorded = () if pins is None else read_pins(pins)
-    options = Options(order, weights, floats, recorded, strict, isolate, sizes, accepted_names(accept), spell_out)
+    options = Options(
+        order, weights, floats, recorded, strict, isolate, sizes, accepted_names(accept), spell_out
+    )
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)
     return wrapper_for(backend, options)

@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ._recording import comparing, file
+from ._recording import comparing, failure, file
 from .errors import OptionError, RecordingError
 
 __all__ = ["record", "verify"]
@@ -63,4 +63,4 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
         seen = [item for item in seen if item.graph.stage == "dynamo"]
     if findings := comparing.compare(recording.graphs, [item.graph for item in seen], accepted):
         places = {item.graph: item.places for item in seen}
-        raise AssertionError(comparing.message(findings, recording, places, str(path), VERSION))
+        raise AssertionError(failure.message(findings, recording, places, str(path), VERSION))

@@ -12,10 +12,10 @@ from torch import fx
 from .._backend_call import Lowered
 from .._dynamo import aten
 from .._dynamo.backends import Code
+from .._dynamo.graphs import outputs_of
 from .._dynamo.release import RELEASE
 from . import decompositions, reporting, spellings
 from .joint import IS_LOWERED_BY_COMPAT, NEEDS_A_COPY, memory_of
-from .._dynamo.graphs import outputs_of
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Code]
 

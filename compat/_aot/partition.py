@@ -85,7 +85,7 @@ def saved_by_min_cut(
 
 
 class _Costs:
-    """torch 2.3's estimate of what a fusing compiler pays to save a value or to compute it again."""
+    """torch 2.3's estimate of what a fusing compiler pays to save or to recompute a value."""
 
     def __init__(self, sides: Sides, is_inductor: bool, cheap: Collection[object] | None) -> None:
         self._forward, self._is_inductor = sides.forward, is_inductor

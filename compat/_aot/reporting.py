@@ -12,6 +12,7 @@ from .._analysis.function import TracedFunction
 from .._dynamo import aten
 from .._dynamo.graphs import outputs_of
 from .._dynamo.inputs import placeholders
+from .._dynamo.operators import display_name
 from .._recording import describing, watching
 from .._recording.report import GraphReport, Row
 from .._records import Input, Received
@@ -54,7 +55,7 @@ def _values(gm: fx.GraphModule) -> dict[fx.Node, Input]:
     values: dict[fx.Node, Input] = {}
     counts: collections.Counter[str] = collections.Counter()
     for node in gm.graph.nodes:
-        name = describing.operator_name(node)
+        name = display_name(node)
         if node.op == "placeholder":
             values[node] = node.meta[INPUT]
         elif aten.is_symbolic(node):
@@ -85,7 +86,7 @@ def announce(
         for node in gm.graph.nodes
         if node.op == "call_function" and node.target is not operator.getitem
     ]
-    names = [describing.operator_name(node) for node in calls if not aten.is_symbolic(node)]
+    names = [display_name(node) for node in calls if not aten.is_symbolic(node)]
     outputs = outputs_of(gm.graph)
     graph = Received(
         f"{function.name} ({stage})",
@@ -104,8 +105,8 @@ def announce(
         code=describing.code_digests(gm),
         stage=stage,
     )
-    places = describing.first_places((describing.operator_name(node), node) for node in calls)
-    new = {describing.operator_name(node) for node in calls if reference.is_new(node.target)}
+    places = describing.first_places((display_name(node), node) for node in calls)
+    new = {display_name(node) for node in calls if reference.is_new(node.target)}
     rows = [
         Row(values[n].path, values[n].kind, i, i, f"input {n.name}") for i, n in enumerate(nodes)
     ]

@@ -81,7 +81,11 @@ class Limits:
         if isinstance(part, int):
             name = type(model.state.layers[part]).__name__
             text = f"a {name} stays inlined, because it keeps being replaced by another layer"
-            return Problem("replaced-layer", f"{text}. Pass weights='attributes' to accept that", is_strict=False)
+            return Problem(
+                "replaced-layer",
+                f"{text}. Pass weights='attributes' to accept that",
+                is_strict=False,
+            )
         return Problem(
             "replaced-weight",
             f"{self._layout.inputs[part].path} stays an input, because it keeps being replaced by "

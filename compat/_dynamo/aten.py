@@ -61,7 +61,8 @@ def has_checkpoints(joint: fx.GraphModule) -> bool:
 def has_placement_rules(joint: fx.GraphModule) -> bool:
     """Tell whether the graph has what only this torch's partitioners know how to place.
 
-    That is assertions, effects, communication, writes in the backward pass, and objects other than tensors.
+    That is assertions, effects, communication, writes in the backward pass, and objects other than
+    tensors.
     """
     for node in joint.graph.nodes:
         is_write = node.target is torch.ops.aten.copy_.default

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .examples import expression
 
@@ -30,6 +31,25 @@ def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Itera
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         yield
+
+
+@contextlib.contextmanager
+def inferring(example: torch.Tensor) -> Iterator[None]:
+    """Enter the example's fake mode, to compute the example of a new node."""
+    with faking(example, ()), torch.set_grad_enabled(example.requires_grad):
+        yield
+
+
+@functools.cache
+def default_rms_epsilon(dtype: torch.dtype, device: torch.device) -> float:
+    """Return what `rms_norm` adds by default. Releases differ on that for half precision."""
+    if dtype.itemsize >= torch.float32.itemsize:
+        return torch.finfo(dtype).eps
+    with _disable_current_modes():
+        probe = torch.full((1,), 2**-10, dtype=dtype, device=device)
+        # The probe's square is well above single precision's epsilon, and well below its own.
+        uses_single = torch.rms_norm(probe, (1,)).item() > 0.5
+    return torch.finfo(torch.float32 if uses_single else dtype).eps
 
 
 def any_fake(values: Sequence[object]) -> bool:

@@ -35,13 +35,13 @@ class Frame:
     break_line: int | None = None
     # Dynamo's OutputGraph, for this package only. None once guards can no longer be added.
     output: Any = None
-    # At a break: the offsets that the instruction may have, and the variables that are still needed.
+    # At a break: the offsets that the instruction may have, and the variables still needed.
     break_offsets: tuple[int, ...] = ()
     live_names: frozenset[str] = frozenset()
 
     @property
     def names(self) -> list[str]:
-        """Return the names of `locals`. A resumed function's are in the order of the written one."""
+        """Return the names of `locals`. A resumed function's go by the written one's order."""
         ranks = {name: rank for rank, name in enumerate(self.written_code.co_varnames)}
         return sorted(self.locals, key=lambda name: ranks.get(name, len(ranks)))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,6 +19,7 @@ MODE_SWITCHES = (torch._C._set_grad_enabled, ENTER_AUTOCAST, EXIT_AUTOCAST)
 ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
 DATA = "torch._C._autograd._get_data_attr"
 FUSED_ENCODER = "torch._transformer_encoder_layer_fwd"
+FUNCTION_APPLY = "torch.ops.higher_order.autograd_function_apply"
 FMA = "torch.ops.prims.fma.default"
 # Dynamo traces the line of `nn.Module.__init__` that logs usage. It does nothing in a graph.
 USAGE_LOG = "torch._C._log_api_usage_once"
@@ -67,14 +69,10 @@ _SPELLINGS: dict[str, Spelling] = {
     "operator.abs": _method("__abs__"),
     **{f".__{n}__": _function(getattr(operator, n)) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-# What 2.3.1 never put into a graph, beside the above.
-_NEW = {
-    USAGE_LOG,
-    "torch.sym_sum",
-    FMA,
-    "torch.ops.aten.sym_constrain_range_for_size.default",
-    *(f"torch.ops.higher_order.{name}" for name in ("invoke_subgraph", "scan", "flex_attention")),
-}
+# 2.3.1 had these functions, and never put one into a graph. So it was with the above.
+_NEVER_TRACED = {USAGE_LOG, "torch.ops.aten.sym_constrain_range_for_size.default"}
+_OWN_NAMESPACES = ("aten", "prims", "higher_order", "quantized", "_c10d_functional")
+_RMS_NORMS = ("torch.rms_norm", "torch.nn.functional.rms_norm")
 
 
 def qualified_name(node: fx.Node) -> str:
@@ -82,6 +80,11 @@ def qualified_name(node: fx.Node) -> str:
     if node.op != "call_function":
         return f".{node.target}"
     return _function_name(node.target)
+
+
+def display_name(node: fx.Node) -> str:
+    """Return the name by which reports and recordings know a call, such as `aten.mm.default`."""
+    return qualified_name(node).removeprefix("torch.ops.")
 
 
 def _function_name(target: Target) -> str:
@@ -116,9 +119,41 @@ def is_opaque(node: fx.Node) -> bool:
     return not is_builtin or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def is_new(name: str) -> bool:
-    """Tell whether compat knows that torch 2.3.1 could not have given this operator."""
-    return name in _NEW or (name in _SPELLINGS and name.startswith("torch."))
+def was_never_traced(node: fx.Node) -> bool:
+    """Tell whether torch 2.3.1 had this function, but wrote something else or nothing for it."""
+    name = qualified_name(node)
+    return name in _NEVER_TRACED or (name in _SPELLINGS and name.startswith("torch."))
+
+
+def torch_name(node: fx.Node) -> str | None:
+    """Return the bare name of a function or tensor method of torch's, or None for another's."""
+    if node.op == "call_method":
+        is_tensors = hasattr(torch.Tensor, str(node.target))
+        receiver = example_of(node.all_input_nodes[0]) if node.all_input_nodes else None
+        return str(node.target) if is_tensors and isinstance(receiver, torch.Tensor) else None
+    parts = qualified_name(node).split(".")
+    if parts[:2] == ["torch", "ops"]:
+        return parts[3] if parts[2] in _OWN_NAMESPACES else None
+    # Dynamo's own helpers, as for NumPy, are made while it traces.
+    return parts[-1] if parts[0] == "torch" and parts[1] != "_dynamo" else None
+
+
+def keywords_of(target: object) -> set[str]:
+    """Return the names of the parameters of a function or method, and of its ATen operator."""
+    function: Any = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
+    name = getattr(function, "__name__", "").partition(".")[0]
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    keywords = {argument.name for schema in schemas for argument in schema.arguments}
+    if inspect.isfunction(function):
+        keywords.update(inspect.signature(function, follow_wrapped=False).parameters)
+    return keywords
+
+
+def can_be_spelled_out(node: fx.Node) -> bool:
+    """Tell whether it is an RMS norm, or attention with the keyword `enable_gqa`."""
+    name = qualified_name(node)
+    is_attention = name.endswith(".scaled_dot_product_attention") and name.startswith("torch.")
+    return name in _RMS_NORMS or (is_attention and "enable_gqa" in node.kwargs)
 
 
 def compile_queries() -> list[object]:

@@ -20,7 +20,7 @@ from .layer_calls import REMEDY, CallPlanner, NodeArgument, PlannedCall, insert_
 _MAY_BE_MISSING = Problem(
     "missing-identity",
     "Identity layers may be missing from the graph, because the code could not be followed to its "
-    f"end. {REMEDY}"
+    f"end. {REMEDY}",
 )
 
 

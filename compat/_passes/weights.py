@@ -45,7 +45,9 @@ def choose(analysis: Analysis, options: Options, decisions: Decisions) -> None:
             decisions.resized_weights.add(weight)
             decisions.fixed_values[path] = "any"
             text = f"{path} stays an input, because its size keeps changing. Pass weights='inputs'"
-            decisions.problems.append(Problem("resized-weight", f"{text} to accept that", is_strict=False))
+            decisions.problems.append(
+                Problem("resized-weight", f"{text} to accept that", is_strict=False)
+            )
             continue
         decisions.weights.append(weight)
         decisions.removed_inputs[weight.node.name] = "unused"

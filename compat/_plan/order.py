@@ -134,5 +134,5 @@ def _missing_inputs(analysis: Analysis, walk: WalkResult) -> Iterator[Problem]:
             yield Problem(
                 "missing-input",
                 f"{analysis.paths.get(key)} was an input on torch 2.3, and this torch {passed}. "
-                "Compile with dynamic=False, or pass order='native'"
+                "Compile with dynamic=False, or pass order='native'",
             )

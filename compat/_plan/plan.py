@@ -14,7 +14,17 @@ from .._dynamo.guards import Guards
 from .._dynamo.modules import hook_ids, module_id
 from .._dynamo.release import RELEASE
 from .._options import Options
-from .._passes import identities, layers, metadata, numbers, operators, sizes, weights
+from .._passes import (
+    autograd_functions,
+    identities,
+    layers,
+    metadata,
+    numbers,
+    operators,
+    sizes,
+    spell_out,
+    weights,
+)
 from .._passes.decisions import Decisions
 from .._passes.member_order import OrderMembers
 from .._problems import Problem
@@ -35,6 +45,8 @@ _PLANNERS = (
     ("sizes", sizes.plan),
     ("operators", operators.plan),
     ("weights", weights.plan),
+    ("autograd functions", autograd_functions.plan),
+    ("spelled-out operators", spell_out.plan),
     ("metadata", metadata.plan),
 )
 # These rewrites are applied first, because they need the nodes that folding a layer erases.
@@ -42,7 +54,7 @@ _APPLIED_FIRST = ("numbers", "identities", "layers", "operators")
 _UNGUARDED = Problem(
     "no-guards",
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
-    "Pass weights='inputs' and floats='inputs' to accept that"
+    "Pass weights='inputs' and floats='inputs' to accept that",
 )
 
 

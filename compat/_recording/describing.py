@@ -19,8 +19,10 @@ from .._dynamo import operators
 from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
+from .._dynamo.operators import display_name
 from .._records import Received
 from .._rewrite.layout import Layout
+from . import novelties
 from .report import OperatorUse
 
 SIZE_INPUT = "use of a size input"
@@ -42,8 +44,8 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
         gm.named_parameters(remove_duplicate=False),
         gm.named_buffers(remove_duplicate=False),
     )
-    on_tensors = [operator_name(node) for node in _calls(gm) if not is_scalar(node)]
-    on_sizes = {operator_name(node) for node in _calls(gm) if is_scalar(node)}
+    on_tensors = [display_name(node) for node in _calls(gm) if not is_scalar(node)]
+    on_sizes = {display_name(node) for node in _calls(gm) if is_scalar(node)}
     if _size_users(gm, layout):
         on_sizes.add(SIZE_INPUT)
     return Received(
@@ -64,7 +66,7 @@ def describe(function: TracedFunction, gm: fx.GraphModule, layout: Layout) -> Re
 
 def places(gm: fx.GraphModule, layout: Layout) -> dict[str, str]:
     """Return for each operator the line of the user's code that first uses it."""
-    uses = [(operator_name(node), node) for node in _calls(gm)]
+    uses = [(display_name(node), node) for node in _calls(gm)]
     return first_places([*uses, *((SIZE_INPUT, user) for user in _size_users(gm, layout))])
 
 
@@ -84,14 +86,37 @@ def operator_uses(names: Iterable[str], places: Mapping[str, str]) -> tuple[Oper
     return tuple(OperatorUse(name, count, places[name]) for name, count in counts)
 
 
-def operator_names(gm: fx.GraphModule) -> list[str]:
-    """Return the name of each function or method that the graph and its subgraphs call."""
-    return list(map(operator_name, _calls(gm)))
+def report_operators(gm: fx.GraphModule) -> tuple[OperatorUse, ...]:
+    """Return each function, method and class of layer that the graph and its subgraphs call."""
+    uses = [(display_name(node), node) for node in _calls(gm)]
+    uses += [(novelties.layer_name(attribute_of(gm, n.target)), n) for n in _layer_calls(gm)]
+    return operator_uses((name for name, _ in uses), first_places(uses))
 
 
-def is_new(name: str) -> bool:
-    """Tell whether torch 2.3.1 could not have given this operator."""
-    return name == SIZE_INPUT or operators.is_new(name) or operators.is_new(f"torch.ops.{name}")
+def new_operators(gm: fx.GraphModule, layout: Layout) -> tuple[tuple[str, str], ...]:
+    """Return what torch 2.3.1 could not have given, each with the place of its first use."""
+    calls = [*_calls(gm), *_layer_calls(gm)]
+    uses = [(name, node) for node in calls for name in novelties.in_node(node)]
+    uses += [(SIZE_INPUT, user) for user in _size_users(gm, layout)]
+    return tuple(sorted(first_places(uses).items()))
+
+
+def notes(gm: fx.GraphModule) -> Iterator[str]:
+    """Yield what else the reader of a report should know about the graph's calls."""
+    calls = list(_calls(gm))
+    applied = (node for node in calls if operators.qualified_name(node) == operators.FUNCTION_APPLY)
+    if keywords := sorted({keyword for node in applied for keyword in node.kwargs}):
+        yield (
+            f"autograd_function_apply keeps its new keywords ({', '.join(keywords)}) and this "
+            "torch's subgraphs, without which it cannot run"
+        )
+    has_norm = any(type(layer).__name__ == "RMSNorm" for layer in gm.children())
+    if has_norm or any(map(operators.can_be_spelled_out, calls)):
+        yield "wrap(..., spell_out=True) writes RMS norms and enable_gqa in operators that 2.3 had"
+
+
+def _layer_calls(gm: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in gm.graph.nodes if node.op == "call_module"]
 
 
 def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
@@ -99,14 +124,9 @@ def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
     for node in gm.graph.nodes:
         if node.op in ("call_function", "call_method"):
             yield node
-        elif node.op == "get_attr" and isinstance(
-            body := attribute_of(gm, node.target), fx.GraphModule
-        ):
-            yield from _calls(body)
-
-
-def operator_name(node: fx.Node) -> str:
-    return operators.qualified_name(node).removeprefix("torch.ops.")
+        elif node.op == "get_attr":
+            member = attribute_of(gm, node.target)
+            yield from _calls(member) if isinstance(member, fx.GraphModule) else ()
 
 
 def _size_users(gm: fx.GraphModule, layout: Layout) -> list[fx.Node]:
@@ -128,7 +148,7 @@ def output_makers(gm: fx.GraphModule) -> tuple[str, ...]:
         elif is_unpacking(node):
             makers[node] = f"{makers[node.args[0]]}, item {node.args[1]}"
         elif node.op != "output":
-            name = str(node.target) if node.op == "call_module" else operator_name(node)
+            name = str(node.target) if node.op == "call_module" else display_name(node)
             counts[name] += 1
             makers[node] = f"{name} #{counts[name]}"
     (returned,) = node.args

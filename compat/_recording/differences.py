@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -80,7 +81,7 @@ def of_size_operators(old: Received, new: Received) -> Iterator[Difference]:
 def of_outputs(old: Received, new: Received) -> Iterator[Difference]:
     was, now = old.outputs or (), new.outputs or ()
     if len(was) != len(now):
-        change = _change("output", was, now)
+        change = _change("output", *_with_numbers_placed(was, now))
         yield Difference("outputs", f"there were {len(was)} outputs and are {len(now)}; {change}")
     elif was != now and sorted(was) == sorted(now):
         yield Difference("outputs", _change("output", was, now))
@@ -89,6 +90,19 @@ def of_outputs(old: Received, new: Received) -> Iterator[Difference]:
             if before != after:
                 text = f"output {position} came from {before} and comes from {after}"
                 yield Difference("outputs", text, (before.split(" ")[0], after.split(" ")[0]))
+
+
+def _with_numbers_placed(was: Sequence[str], now: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return both lists of outputs, with its position on each number that only one of them has."""
+    sides = list(was), list(now)
+    matcher = difflib.SequenceMatcher(a=was, b=now, autojunk=False)
+    for change, *bounds in matcher.get_opcodes():
+        for side, start, stop in zip(sides, bounds[::2], bounds[1::2], strict=True):
+            for position in range(start, stop) if change != "equal" else ():
+                if side[position] == "a number":
+                    after = f", after {side[position - 1]}" if position else ""
+                    side[position] = f"a number (output {position}{after.partition(' (')[0]})"
+    return sides
 
 
 def _uses(count: int) -> str:

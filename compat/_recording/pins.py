@@ -53,8 +53,8 @@ def _files(path: Path) -> list[Path]:
     ]
     if not found:
         raise RecordingError(
-            f"Cannot read pins from {path}: the folder has no *.json file. Check the path, or record "
-            "on torch 2.3.1 with compat.testing.record (in pytest: --compat-record)."
+            f"Cannot read pins from {path}: the folder has no *.json file. Check the path, or "
+            "record on torch 2.3.1 with compat.testing.record (in pytest: --compat-record)."
         )
     return found
 

@@ -57,10 +57,9 @@ class GraphReport:
             ],
             "layers": [f"{name} ({cls})" for name, cls in self.layers],
             "operators": [f"{use.name} ({use.uses})" for use in self.operators if is_aten],
-            "note": self.notes,
         }
         lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
 @dataclass(frozen=True, repr=False)

@@ -80,8 +80,9 @@ def announce(
         graph.layers,
         graph.weights or (),
         tuple(translated.items()),
-        tuple((name, place) for name, place in sorted(places.items()) if describing.is_new(name)),
-        operators=describing.operator_uses(describing.operator_names(gm), places),
+        describing.new_operators(gm, layout),
+        operators=describing.report_operators(gm),
+        notes=tuple(describing.notes(gm)),
     )
     tell(Seen(graph, report, places))
     return report

@@ -16,10 +16,11 @@ from torch import nn
 from .._base import static
 from .._base.paths import AccessPath
 from .._base.static import MISSING, class_attribute, inherits
-from .._dynamo.operators import DISABLE, INLINE
+from .._dynamo.operators import DISABLE, FUNCTION_APPLY, INLINE, qualified_name
 from . import attributes, machine, rules, tensors
 from .cursor import operation_name
 from .polyfills import methods, modules, polyfill_for
+from .result import FunctionCall
 from .state import Walk
 from .values import (
     UNKNOWN,
@@ -33,6 +34,7 @@ from .values import (
     OutOfBudget,
     Polyfill,
     ReachedBreak,
+    Tensor,
     Value,
 )
 
@@ -239,6 +241,12 @@ def _apply_function(walk: Walk, cls: Value, args: Sequence[Value], kwargs: Keywo
     takes_context = isinstance(setup, Object) and static.from_torch(setup.live)
     context = [Object(torch.autograd.function.FunctionCtx)] if takes_context else []
     forward = attributes.get(walk, cls, "forward")
-    return tensors.higher_order(
+    cursor, start = walk.cursor, len(walk.cursor.claimed)
+    result = tensors.higher_order(
         walk, "autograd_function_apply", [forward], [*context, *args], kwargs
     )
+    for node in cursor.claimed[start : start + 1]:
+        if qualified_name(node) == FUNCTION_APPLY and not walk.in_subgraph:
+            written = tuple(tensors.as_operand(rules.operand(walk, value)) for value in args)
+            walk.findings.function_calls[node] = FunctionCall(written, isinstance(result, Tensor))
+    return result

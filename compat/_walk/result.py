@@ -55,6 +55,14 @@ class SizeRead(NamedTuple):
     after: fx.Node | None
 
 
+class FunctionCall(NamedTuple):
+    """A call of an `autograd.Function`."""
+
+    # Constants and `Operand`s.
+    args: tuple[object, ...]
+    returns_tensor: bool
+
+
 @dataclass(frozen=True)
 class WalkResult:
     # In order, each tensor, module and integer as it was first realised.
@@ -65,6 +73,7 @@ class WalkResult:
     # The comparisons that have their number on the right, each with the code's own operator.
     mirrored: Mapping[fx.Node, fx.node.Target]
     calls: tuple[LayerCall, ...]
+    function_calls: Mapping[fx.Node, FunctionCall]
     # For each node that takes the result of a call without nodes, all its operands as written.
     operands: Mapping[fx.Node, tuple[Operand, ...]]
     # The ids of the modules that the code assigns to, and of the tensors that it replaces.

@@ -14,7 +14,7 @@ from .._layers.matching import LayerCall, Operand
 from .cursor import Cursor
 from .decode import Program
 from .heap import Heap
-from .result import Doubt, Output, SizeRead, Trace, WalkResult
+from .result import Doubt, FunctionCall, Output, SizeRead, Trace, WalkResult
 from .values import Cell, Keywords, Load, OutOfBudget, Tensor, Value
 
 # docs/convention.md compares these with a real model.
@@ -65,6 +65,7 @@ class Findings:
     size_reads: list[SizeRead] = field(default_factory=list)
     mirrored: dict[fx.Node, fx.node.Target] = field(default_factory=dict)
     calls: list[LayerCall] = field(default_factory=list)
+    function_calls: dict[fx.Node, FunctionCall] = field(default_factory=dict)
     operands: dict[fx.Node, tuple[Operand, ...]] = field(default_factory=dict)
     changed: set[int] = field(default_factory=set)
     measured: set[Key] = field(default_factory=set)
@@ -148,6 +149,7 @@ class Walk:
             tuple(findings.size_reads),
             dict(findings.mirrored),
             tuple(findings.calls),
+            dict(findings.function_calls),
             dict(findings.operands),
             frozenset(findings.changed),
             frozenset(findings.measured),

@@ -14,11 +14,13 @@ from .._base import static
 from .._base.paths import attribute_path
 from .._dynamo.examples import example_of, hint
 from .._dynamo.graphs import output_node
+from .._layers.matching import Operand
 from . import rules
 from .cursor import MIRRORED, Cursor, is_mirrorable, operation_name
 from .result import SizeRead
 from .state import Walk
 from .values import (
+    CONSTANTS,
     UNKNOWN,
     Bound,
     Keywords,
@@ -140,6 +142,13 @@ def _claim(walk: Walk, name: str, operands: list[Tensor], index: Value = None) -
     node = walk.cursor.claim(operation_name(name), operands, index)
     walk.findings.note_use([node] if node else [], operands)
     return node
+
+
+def as_operand(value: Value) -> Any:
+    """Return a constant as it is, and any other argument as an `Operand`."""
+    if isinstance(value, Tensor):
+        return Operand(value.node, value.via)
+    return value if type(value) in CONSTANTS else Operand()
 
 
 def from_node(node: fx.Node) -> Value:

@@ -14,11 +14,13 @@ from compat.backend import wrap
 
 
 @pytest.mark.skipif(TORCH != (2, 3), reason="only the reference knows")
-def test_the_facts_are_the_references():
-    stored = json.loads(
-        Path(compat.__file__).with_name("_aot").joinpath("reference.json").read_text()
-    )
-    assert json.loads(python(ROOT / "tests" / "scripts" / "reference_facts.py")) == stored
+@pytest.mark.parametrize(
+    ("facts", "file"),
+    [("aten", "_aot/reference.json"), ("names", "_recording/reference_names.json")],
+)
+def test_the_facts_are_the_references(facts, file):
+    stored = json.loads((Path(compat.__file__).parent / file).read_text())
+    assert json.loads(python(ROOT / "tests" / "scripts" / "reference_facts.py", facts)) == stored
 
 
 def test_the_example_trains_on_the_references_table(capsys):

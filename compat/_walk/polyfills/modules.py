@@ -13,12 +13,12 @@ from ..._base.paths import AccessPath, SliceKey, Step
 from ..._base.static import MISSING, inherits
 from ..._dynamo.examples import example_of
 from ..._dynamo.modules import has_hooks, layer_key
-from ..._layers.matching import LayerCall, Operand
+from ..._layers.matching import LayerCall
 from ..._layers.proof import Arguments
 from ..._layers.regions import Region, region_between
 from .. import attributes, protocols, rules, tensors
 from ..state import Walk
-from ..values import CONSTANTS, CannotFollow, Keywords, Object, Polyfill, Tensor, Value, run_builtin
+from ..values import CannotFollow, Keywords, Object, Polyfill, Tensor, Value, run_builtin
 
 
 def call(walk: Walk, module: Object, /, *args: Value, **kwargs: Value) -> Value:
@@ -72,15 +72,8 @@ def call_forward(walk: Walk, module: Object, args: Sequence[Value], kwargs: Keyw
 
 def _arguments(walk: Walk, args: Sequence[Value], kwargs: Keywords) -> Arguments:
     """Return a layer's arguments as constants and `Operand`s."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return Operand(value.node, value.via)
-        return value if type(value) in CONSTANTS else Operand()
-
-    arguments: Arguments = fx.node.map_aggregate(
-        rules.as_constant(walk, (tuple(args), kwargs)), convert
-    )
+    given = rules.as_constant(walk, (tuple(args), kwargs))
+    arguments: Arguments = fx.node.map_aggregate(given, tensors.as_operand)
     return arguments
 
 
@@ -101,7 +94,7 @@ def _with_hooks(walk: Walk, module: Object, args: tuple[Value, ...], kwargs: Key
         elif (changed := run("_forward_pre_hooks", key, args)) is not None:
             args = changed if type(changed) is tuple else (changed,)
     if static.class_attribute(module.cls, "forward") is nn.Sequential.forward:
-        result = _inline(walk, module, args, kwargs)
+        result = _in_sequence(walk, module, *args, *kwargs.values(), step="child")
     else:
         result = walk.call(attributes.get(walk, module, "forward"), args, kwargs)
     for key in _store(module, "_forward_hooks"):
@@ -143,10 +136,15 @@ def _members(walk: Walk, module: Object, step: Step = "child") -> Keywords:
     }
 
 
-def _in_sequence(walk: Walk, module: Object, value: Value) -> Value:
-    for name in _names(module):
-        value = walk.call(_member(walk, module, name, "child", name), [value])
-    return value
+def _in_sequence(walk: Walk, module: Object, input: Value, step: Step = "entry") -> Value:
+    """Call a Sequential's members in turn.
+
+    2.3 unrolled the call of one itself. It traced `super().forward`, whose loop goes by index.
+    """
+    for index, name in enumerate(_names(module)):
+        member = _member(walk, module, name, step, name if step == "child" else index)
+        input = walk.call(member, [input])
+    return input
 
 
 def _item(walk: Walk, module: Object, key: Value) -> Value:
