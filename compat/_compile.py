@@ -27,6 +27,7 @@ from ._options import Options
 from ._passes.numbers import restart_if_worth_it
 from ._plan.plan import Plan, make_plan, with_pinned_outputs
 from ._problems import Problem, how_to_accept, our_fault
+from ._recording.describing import output_makers
 from ._records import Input
 from ._rewrite.adapter import plain_adapter
 from ._rewrite.editor import ModelState
@@ -159,10 +160,11 @@ class Compiler:
             try:
                 plan = make_plan(analysis, self._options, faults)
                 rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
-                # A pin names the outputs by the nodes of the finished graph.
-                unpinned, plan = plan.layout, with_pinned_outputs(plan, rebuilt.gm)
-                if plan.layout.output_positions != unpinned.output_positions:
-                    rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
+                if plan.pins:  # A pin names the outputs by the nodes of the finished graph.
+                    derived = plan.layout.output_positions
+                    plan = with_pinned_outputs(plan, output_makers(rebuilt.gm))
+                    if plan.layout.output_positions != derived:
+                        rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
             except RewriteFailed as failed:
                 if failed.name in faults:
                     raise

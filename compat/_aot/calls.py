@@ -15,6 +15,8 @@ from .._dynamo.examples import example_of, expression
 from .._dynamo.modules import has_hooks
 from .._dynamo.release import RELEASE
 
+ops = torch.ops.aten
+
 
 def with_old_calls(module: Any) -> Any:
     """Return a copy of a graph module with such calls replaced, or the module if it has none."""
@@ -42,12 +44,9 @@ def _replacement(node: fx.Node, module: fx.GraphModule) -> Callable[..., Any] | 
         target = functional.adaptive_avg_pool2d if is_pool else ""
     if target is functional.scaled_dot_product_attention and result.dim() != 4:
         return _attention_by_products
-    if (
-        target is functional.adaptive_avg_pool2d
-        and node.args
-        and list(map(expression, result.shape[-2:])) == [1, 1]
-    ):
-        return _global_average if example_of(node.all_input_nodes[0]).is_floating_point() else None
+    if target is functional.adaptive_avg_pool2d and node.args:
+        is_global = list(map(expression, result.shape[-2:])) == [1, 1]
+        return _global_average if is_global and result.is_floating_point() else None
     if "out" not in node.kwargs and target in _UNCHECKED:
         return _UNCHECKED[target]
     return None
@@ -97,5 +96,5 @@ def _attention_by_products(
         like_query: Any = {"dtype": query.dtype, "device": query.device}
         zero = torch.scalar_tensor(0.0, **like_query)
         attn_mask = torch.where(attn_mask, zero, torch.scalar_tensor(-math.inf, **like_query))
-    attend = torch.ops.aten._scaled_dot_product_attention_math
+    attend = ops._scaled_dot_product_attention_math
     return attend(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]  # type: ignore[no-any-return]

@@ -53,7 +53,7 @@ def with_old_bodies(table: aten.Table, asked: Sequence[Any]) -> dict[Any, Callab
 def for_tracing(
     table: aten.Table, uses: Counter[str] | None = None
 ) -> dict[Any, Callable[..., Any]]:
-    """Return the user's table, completed with `ALWAYS`. `uses` counts how often each of those runs."""
+    """Return the user's table, completed with `ALWAYS`. `uses` counts the runs of those."""
 
     def counted(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         if uses is not None:

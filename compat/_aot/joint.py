@@ -72,5 +72,6 @@ def merge_equal_nodes(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
         elif memory.isdisjoint(returned):
             first_nodes.setdefault(key, node)
         elif may_copy and node in outputs and all(output_counts[s] == 1 for s in memory):
-            if not any(memory & memory_of(operand) for operand in node.all_input_nodes):
+            is_view = any(memory & memory_of(operand) for operand in node.all_input_nodes)
+            if not is_view:
                 first_nodes.setdefault(key, node)

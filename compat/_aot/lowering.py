@@ -1,4 +1,4 @@
-"""Stand between AOTAutograd and the user's partitioner and compilers, for one of Dynamo's graphs."""
+"""Stand between AOTAutograd and the user's partitioner and compilers, for one graph."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from .._dynamo.release import RELEASE
 from . import decompositions, reporting, spellings
 from .joint import IS_LOWERED_BY_COMPAT, NEEDS_A_COPY, memory_of
 
+ops = torch.ops.aten
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Code]
 
 
@@ -101,7 +102,7 @@ def _compile(compiler: Compiler, gm: fx.GraphModule, examples: Sequence[Any]) ->
         results = list(code(*args))
         for positions in view_positions:  # A saved output shares its version counter, as in eager.
             view = results[positions[0]]
-            tensor = torch.ops.aten._unsafe_view.default(view, view.shape)
+            tensor = ops._unsafe_view.default(view, view.shape)
             for position in positions:
                 results[position] = tensor
         for position in copies:

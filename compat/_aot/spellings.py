@@ -177,9 +177,8 @@ def _new_zeros(node: fx.Node, context: _Context) -> str | None:
 def _clamp_by_tensor(node: fx.Node, context: _Context) -> str | None:
     """Clamp by a number, where `cosine_similarity` now makes a tensor of its `eps`."""
     tensor, *bounds = node.all_input_nodes
-    if [bound.target for bound in bounds] != [ops.scalar_tensor.default] or "cosine" not in _caller(
-        node
-    ):
+    is_by_number = [bound.target for bound in bounds] == [ops.scalar_tensor.default]
+    if not is_by_number or "cosine" not in _caller(node):
         return None
     node.target = aten.packet_of(node.target).default
     node.args = fx.map_arg(node.args, lambda arg: arg if arg is tensor else arg.args[0])
@@ -189,7 +188,8 @@ def _clamp_by_tensor(node: fx.Node, context: _Context) -> str | None:
 
 def _alias(node: fx.Node, context: _Context) -> str | None:
     """Leave out the alias that indexing now makes where a slice takes everything."""
-    if "getitem" not in _caller(node) or any(user.op == "output" for user in node.users):
+    is_indexing = "getitem" in _caller(node) or "setitem" in _caller(node)
+    if not is_indexing or any(user.op == "output" for user in node.users):
         return None
     node.replace_all_uses_with(node.all_input_nodes[0])
     node.graph.erase_node(node)

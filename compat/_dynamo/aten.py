@@ -17,6 +17,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .examples import SYMBOLIC
+from .graphs import output_node
 
 Table = Mapping[Any, Callable[..., Any]]
 Partitioned = tuple[fx.GraphModule, fx.GraphModule]
@@ -90,7 +91,7 @@ def split_joint(
         joint, tensors, saved_sym_nodes=numbers, num_fwd_outputs=num_fwd_outputs
     )
     for module in modules:  # 2.3's graphs returned lists.
-        output = next(iter(reversed(module.graph.nodes)))
+        output = output_node(module.graph)
         output.args = (list(output.args[0]),)
         module.recompile()
     return modules

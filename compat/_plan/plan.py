@@ -6,8 +6,6 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from torch import fx
-
 from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.graphs import is_ddp_part
 from .._dynamo.guards import Guards
@@ -28,7 +26,6 @@ from .._passes import (
 from .._passes.decisions import Decisions
 from .._passes.member_order import OrderMembers
 from .._problems import Problem
-from .._recording.describing import output_makers
 from .._records import Received
 from .._rewrite.editor import ModelState
 from .._rewrite.layout import HeldLayer, Layout
@@ -125,9 +122,8 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     return Plan(layout, state, guards, problems, arrangement.pins)
 
 
-def with_pinned_outputs(plan: Plan, gm: fx.GraphModule) -> Plan:
-    """Return the plan with a pin's order of outputs. `gm` is the graph that the plan gives."""
-    received = output_makers(gm) if plan.pins else ()
+def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:
+    """Return the plan with a pin's order of outputs. `received` names those that it gives now."""
     recorded = [pin.outputs for pin in plan.pins if pin.outputs]
     for wanted in sorted(recorded, key=lambda makers: makers != received):
         positions = outputs.as_pinned(plan.layout.output_positions, received, wanted)

@@ -54,8 +54,8 @@ def _advice(findings: Sequence[Finding], then: str | None, now: str) -> str:
     if restored and not changed and not (then or "").startswith("2.3."):
         source = f"torch {then}" if then else "a torch newer than 2.3"
         return (
-            f"Since version 1.2.0, compat restores more: {', '.join(restored)}. That is the cause if "
-            f"an earlier version made this recording on {source}. Then record it again, best on "
+            f"Since version 1.2.0, compat restores more: {', '.join(restored)}. That is the cause "
+            f"if an earlier version made this recording on {source}. Then record it again, best on "
             "torch 2.3.1. Otherwise your code, model or options have changed."
         )
     if then is None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from functorch import compile as functorch
-from support import TORCH, since
+from support import since
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
@@ -124,11 +124,10 @@ def test_min_cut_recomputes_only_what_it_is_told(compiler, recomputable, in_back
 
 
 def test_the_users_decomposition_wins(compiler):
-    table = {aten.silu_backward.default: lambda grad, x: grad * torch.erf(x)}
-    torch.compile(lambda x: F.silu(x), backend=compiler.backend(decompositions=table))(
-        leaf(3)
-    ).sum().backward()
-    assert ("aten.erf.default" in compiler.operators) == (TORCH > (2, 3))
+    table = {aten.softshrink_backward.default: lambda grad, x, lambd: grad * torch.erf(x)}
+    backend = compiler.backend(decompositions=table)
+    torch.compile(lambda x: F.softshrink(x), backend=backend)(leaf(3)).sum().backward()
+    assert "aten.erf.default" in compiler.operators
 
 
 def test_get_decompositions_leads_to_the_references_operators(compiler):

@@ -88,9 +88,10 @@ def test_watch_shows_both_graphs_with_their_inputs_and_operators():
 
 @since(5)
 def test_translations_are_shown():
-    with compat.watch() as report:
-        train()
-    assert dict(report.graphs[1].translated)["aten.silu_backward.default to its decomposition"] == 1
+    backend = wrap(aot.aot_autograd(fw_compiler=boxed))
+    compiled = torch.compile(lambda x: nn.functional.softshrink(x), backend=backend)
+    forward = compat.explain(compiled, torch.randn(4, requires_grad=True)).graphs[1]
+    assert dict(forward.translated)["aten.softshrink_backward.default to its decomposition"] == 1
 
 
 @since(6)

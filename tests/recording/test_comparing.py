@@ -163,3 +163,31 @@ def test_a_deep_model_has_a_short_file_and_a_small_diff(path):
     before, after = lines(nn.ReLU()), lines(nn.Tanh())
     assert len(before) < 160
     assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
+
+
+def test_a_lost_number_is_named_by_its_position(recorded, run):
+    edit_file(recorded, lambda _, graph: graph["outputs"].insert(1, "a number"))
+    assert "lost outputs: a number (output 1, after .cos #1)" in failure(recorded, run)
+
+
+def test_a_method_that_torch_has_moved_is_paired(path):
+    def run():
+        layer = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(layer.parameters())
+        layer(torch.ones(4)).sum().backward()
+        torch.compile(lambda: optimizer.step(), backend=wrap("eager"))()
+
+    with record(path):
+        run()
+    edit_file(path, lambda _, graph: graph.update(function="Old.step", module="torch.optim.old"))
+    with verify(path):
+        run()
+    edit_file(path, lambda _, graph: graph["operators"].append({"name": ".tan", "uses": 1}))
+    assert "SGD.step (recorded as Old.step): gone since the recording: .tan" in failure(path, run)
+    with verify(path, accept=["graphs"]):
+        run()
+
+
+def test_a_renamed_class_of_the_users_is_not_paired(recorded, run):
+    edit_file(recorded, lambda _, graph: graph.update(function="Old.forward"))
+    assert "Old.forward: a graph is missing" in failure(recorded, run)

@@ -166,8 +166,8 @@ BAD = {
     "truncated": lambda: TEXT[: len(TEXT) // 2].encode(),
     "is truncated": lambda: TEXT.encode().partition("ö".encode())[0] + b"\xc3",
     "merge conflict at line 2": lambda: TEXT.replace("\n", "\n<<<<<<< HEAD\n", 1).encode(),
-    "newer format version 3.*Upgrade": lambda: TEXT.replace(
-        '"version": 1', '"version": 3'
+    "newer format version 4.*Upgrade": lambda: TEXT.replace(
+        '"version": 1', '"version": 4'
     ).encode(),
     "'1' is not a format version": lambda: TEXT.replace('"version": 1', '"version": "1"').encode(),
     "not a recording": lambda: b"[1, 2]",

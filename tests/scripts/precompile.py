@@ -1,5 +1,6 @@
 """`precompile.py cache|save|load FILE`: compiled code that outlives its process."""
 
+import dataclasses
 import sys
 
 import torch
@@ -26,6 +27,16 @@ def through_model(model, x, y):
     return model(x, y)
 
 
+@dataclasses.dataclass
+class State:
+    hidden: torch.Tensor
+    cell: torch.Tensor
+
+
+def with_state(x, y):
+    return State(x.sin(), x - y)
+
+
 def signature_of(gm, example_inputs):
     print([node.target for node in gm.graph.nodes if node.op == "placeholder"])
     return inductor(gm, example_inputs)
@@ -44,7 +55,7 @@ if action == "cache":
             torch.testing.assert_close(compiled(model, *args), model(*args))
 else:
     torch._dynamo.config.enable_aot_compile = True
-    for target, given in ((fn, args), (through_model, (Net(), *args))):
+    for target, given in ((fn, args), (through_model, (Net(), *args)), (with_state, args)):
         path = f"{file}.{target.__name__}"
         with torch.no_grad():
             if action == "save":
@@ -54,5 +65,6 @@ else:
             else:
                 with open(path, "rb") as saved:
                     compiled = torch.compiler.load_compiled_function(saved)
-            torch.testing.assert_close(compiled(*given), target(*given))
+            results = compiled(*given), target(*given)
+            torch.testing.assert_close(*(map(vars, results) if target is with_state else results))
 print("right")

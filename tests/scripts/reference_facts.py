@@ -12,6 +12,8 @@ import types
 import torch
 import torch._dynamo
 import torch._functorch.autograd_function
+import torch._higher_order_ops.triton_kernel_wrap
+import torch._higher_order_ops.while_loop
 import torch._higher_order_ops.wrap
 from torch._decomp import core_aten_decompositions
 from torch._functorch.partitioners import pointwise_ops

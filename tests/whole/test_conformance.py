@@ -13,8 +13,7 @@ from compat.errors import CompatWarning
 # which it differs, and the levels at which it does.
 EVERY_LEVEL = "order inputs outputs layers names weights operators body"
 KNOWN = [
-    ("constructs/autograd_function", 4, 10, "body"),
-    ("constructs/autograd_function", 11, 99, "body operators"),
+    ("constructs/autograd_function", 4, 99, "body"),
     ("constructs/autograd_function_without_grad", 8, 99, "body"),
     ("constructs/generator", 7, 99, "body"),
     ("constructs/generator_expression", 7, 99, "body"),
@@ -22,6 +21,10 @@ KNOWN = [
     ("dynamic/float_across_break", 6, 99, "body operators outputs"),
     ("dynamic/float_in_checkpoint", 6, 99, "body"),
     ("dynamic/float_in_checkpoint", 7, 14, "operators"),
+    ("effects/custom_function", 4, 99, "body"),
+    ("effects/functions_in_turn", 4, 99, "body"),
+    ("effects/two_results", 4, 99, "body"),
+    ("stores-0-40/stores_26", 4, 99, "body outputs"),
     ("layers/parameters_listed", 7, 99, "body"),
     ("layers/recurrent_cells", 5, 5, "body layers names operators weights"),
     ("layers/updates_state_in_place", 5, 99, "body outputs"),
@@ -36,7 +39,7 @@ KNOWN = [
 # These say so when they differ.
 WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
-QUICK = {"functions", "modules", "idioms"}
+QUICK = {"functions", "modules", "idioms", "effects"}
 PROGRAMS = [
     pytest.param(f"{suite}/{name}", marks=[] if suite in QUICK else [pytest.mark.slow])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]

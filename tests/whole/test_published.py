@@ -1,6 +1,6 @@
 """The migration page, followed with other people's models and recordings from torch 2.3.1.
 
-python tests/test_published.py, on torch 2.3.1, records them again.
+python tests/whole/test_published.py, on torch 2.3.1, records them again.
 """
 
 import sys
@@ -66,9 +66,9 @@ PROGRAMS = [generate, llama, vit, training]
 def test_verify_and_pin(program):
     pytest.importorskip("diffusers")
     path = FOLDER / f"{program.__name__}.json"
-    # Dynamo returns the cache that Llama fills in another order now.
-    with verify(path, accept=["outputs"] if program is llama else []):
-        program(wrap("eager", pins=path, strict=True))
+    for options in ({}, {"pins": FOLDER}):
+        with verify(path):
+            program(wrap("eager", strict=True, **options))
 
 
 if __name__ == "__main__":
