@@ -188,8 +188,7 @@ def _clamp_by_tensor(node: fx.Node, context: _Context) -> str | None:
 
 def _alias(node: fx.Node, context: _Context) -> str | None:
     """Leave out the alias that indexing now makes where a slice takes everything."""
-    is_indexing = "getitem" in _caller(node) or "setitem" in _caller(node)
-    if not is_indexing or any(user.op == "output" for user in node.users):
+    if node.meta.get("original_aten") is not node.target or not all(map(aten.is_pure, node.users)):
         return None
     node.replace_all_uses_with(node.all_input_nodes[0])
     node.graph.erase_node(node)
