@@ -13,7 +13,7 @@ from typing import Any
 from ._recording.report import Report
 
 __all__ = ["Report", "explain", "watch"]
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from ._aot import calls, decompositions, joint, partition, spellings
+from ._aot import calls, decompositions, joint, partition, spellings, splits
 from ._aot.lowering import Compiler, Lowering
 from ._backend_call import describe_lowering
 from ._dynamo import aten
@@ -151,7 +151,8 @@ def _prepare(
         partition_fn = min_cut_rematerialization_partition
     table = decompositions() if callable(decompositions) else decompositions
     source = describe_lowering(module, len(args))
-    lowering = Lowering(source, fw_compiler, bw_compiler, inference_compiler, partition_fn, table)
+    compilers = fw_compiler, bw_compiler, inference_compiler
+    lowering = Lowering(source, *compilers, partition_fn, table, splits.pieces_of(module))
     return calls.with_old_calls(module), other_keywords | lowering.options
 
 

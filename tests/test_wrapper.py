@@ -408,3 +408,10 @@ def test_a_wrapper_that_the_first_release_pickled_still_works():
         check(reordered, backend, *tensors(3))
     positions = {row.path: row.backend_position for row in report.graphs[0].rows}
     assert (report.graphs[0].order, positions) == ("pinned", {"z": 0, "x": 1, "y": 2})
+
+
+def test_a_wrapper_that_the_second_release_pickled_still_works():
+    backend = pickle.loads((ROOT / "tests" / "stored" / "1.1.0" / "wrapper.pickle").read_bytes())
+    pins = ROOT / "tests" / "recordings" / "format-2.json"
+    assert backend == wrap("eager", sizes="tensors", strict=True, pins=pins)
+    check(reordered, wrap(backend, accept="missing-input"), *tensors(3), dynamic=True)

@@ -11,18 +11,25 @@ from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from .._dynamo import graphs
-from .._dynamo.examples import example_of, expression
+from .._dynamo.effects import Effects
+from .._dynamo.examples import example_of, expression, storages
 from .._dynamo.modules import has_hooks
 from .._dynamo.release import RELEASE
 
 ops = torch.ops.aten
+_FUNCTION_OF_LAYER: dict[type, Callable[..., Any]] = {
+    nn.AdaptiveAvgPool2d: functional.adaptive_avg_pool2d,
+    nn.Dropout: functional.dropout,
+}
 
 
 def with_old_calls(module: Any) -> Any:
     """Return a copy of a graph module with such calls replaced, or the module if it has none."""
     if RELEASE.is_reference or not graphs.is_from_dynamo(module):
         return module
-    replacements = {node: old for node in module.graph.nodes if (old := _replacement(node, module))}
+    effects = Effects(module.graph)
+    calls = (node for node in module.graph.nodes if node.op.startswith("call"))
+    replacements = {node: old for node in calls if (old := _replacement(node, module, effects))}
     if not replacements:
         return module
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
@@ -33,27 +40,45 @@ def with_old_calls(module: Any) -> Any:
     return graphs.new_module(module, graph, {}, graphs.member_ranks(module))
 
 
-def _replacement(node: fx.Node, module: fx.GraphModule) -> Callable[..., Any] | None:
+def _replacement(
+    node: fx.Node, module: fx.GraphModule, effects: Effects
+) -> Callable[..., Any] | None:
     """Return the function that this node should call, or None if it stays."""
-    if not node.op.startswith("call") or example_of(node) is None:
-        return None
     result, target = example_of(node), node.target
+    if not isinstance(result, Tensor):
+        return None
     if node.op == "call_module":
         layer = graphs.attribute_of(module, target)
-        is_pool = type(layer) is nn.AdaptiveAvgPool2d and not has_hooks(layer)
-        target = functional.adaptive_avg_pool2d if is_pool else ""
+        is_plain = not has_hooks(layer) and not getattr(layer, "inplace", False)
+        target = _FUNCTION_OF_LAYER.get(type(layer), "") if is_plain else ""
+    if target is functional.dropout and _may_copy(node, effects):
+        return _copy
     if target is functional.scaled_dot_product_attention and result.dim() != 4:
         return _attention_by_products
     if target is functional.adaptive_avg_pool2d and node.args:
-        is_global = list(map(expression, result.shape[-2:])) == [1, 1]
-        return _global_average if is_global and result.is_floating_point() else None
+        sizes = [*example_of(node.all_input_nodes[0]).shape[-2:], *result.shape[-2:]]
+        is_one_pixel = list(map(expression, sizes)) == [1] * 4
+        return _mean_of_one_pixel if is_one_pixel and result.is_floating_point() else None
     if "out" not in node.kwargs and target in _UNCHECKED:
         return _UNCHECKED[target]
     return None
 
 
-def _global_average(x: Tensor, *_: object, **__: object) -> Tensor:
-    """Take the mean. For channels-last input, torch would restride it with `as_strided`."""
+def _may_copy(dropout: fx.Node, effects: Effects) -> bool:
+    """Tell whether the dropout passes its input on, and nothing could tell that from a copy."""
+    memory = storages(example_of(dropout))
+    passes_on = memory == storages(example_of(dropout.all_input_nodes[0]))
+    reads_memory = any("as_strided" in str(node.target) for node in dropout.graph.nodes)
+    return passes_on and not reads_memory and memory.isdisjoint(effects.written | effects.shared)
+
+
+def _copy(input: Tensor, *_: object, **__: object) -> Tensor:
+    """Copy the tensor, as a dropout did that drops nothing. The backward graph may get both."""
+    return input.clone()
+
+
+def _mean_of_one_pixel(x: Tensor, *_: object, **__: object) -> Tensor:
+    """Take the mean alone. torch may now take one pixel for channels-last, and add `as_strided`."""
     return x.mean((-1, -2), keepdim=True)
 
 

@@ -16,6 +16,8 @@ from .._dynamo.graphs import outputs_of
 # which asks it for a copy of this output, because the backward pass has come to use the original.
 IS_LOWERED_BY_COMPAT = "compat_lowering"
 NEEDS_A_COPY = "compat_needs_a_copy"
+# The key of `gm.meta` that asks it for copies of the gradients at these positions.
+MERGED_GRADIENTS = "compat_merged_gradients"
 
 
 def memory_of(value: object) -> frozenset[int]:
@@ -55,23 +57,28 @@ def _reachable(
 def merge_equal_nodes(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
     """Replace each node by an earlier one that computes the same, as torch 2.3 did.
 
-    Unlike there, outputs stay distinct tensors, which the user can edit in place.
+    Unlike there, outputs and gradients stay distinct tensors, which the user can edit in place.
     """
     outputs = outputs_of(joint.graph)
     output_counts = collections.Counter(s for output in outputs for s in memory_of(output))
     returned = {s for output in outputs[:num_fwd_outputs] for s in memory_of(output)}
     may_copy = joint.meta.get(IS_LOWERED_BY_COMPAT, False)
+    gradients = [memory_of(output) for output in outputs[num_fwd_outputs:]]
+    merged_gradients = joint.meta[MERGED_GRADIENTS] = set[int]()
     first_nodes: dict[object, fx.Node] = {}
     for node in filter(aten.is_pure, list(joint.graph.nodes)):
         key, memory = (node.target, repr(node.args), repr(node.kwargs)), memory_of(node)
-        if key in first_nodes and memory.isdisjoint(output_counts):
+        is_view = any(memory & memory_of(operand) for operand in node.all_input_nodes)
+        if key in first_nodes and memory.isdisjoint(returned if may_copy else output_counts):
             if not memory_of(first_nodes[key]).isdisjoint(returned):
                 first_nodes[key].meta[NEEDS_A_COPY] = True
+            if not is_view:
+                merged_gradients.update(n for n, other in enumerate(gradients) if memory & other)
             node.replace_all_uses_with(first_nodes[key])
             joint.graph.erase_node(node)
         elif memory.isdisjoint(returned):
             first_nodes.setdefault(key, node)
-        elif may_copy and node in outputs and all(output_counts[s] == 1 for s in memory):
-            is_view = any(memory & memory_of(operand) for operand in node.all_input_nodes)
-            if not is_view:
+        elif may_copy and node in outputs and not is_view:
+            is_returned_once = all(output_counts[storage] == 1 for storage in memory)
+            if is_returned_once:
                 first_nodes.setdefault(key, node)

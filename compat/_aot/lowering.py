@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from .._dynamo.backends import Code
 from .._dynamo.graphs import outputs_of
 from .._dynamo.release import RELEASE
 from . import decompositions, reporting, spellings
-from .joint import IS_LOWERED_BY_COMPAT, NEEDS_A_COPY, memory_of
+from .joint import IS_LOWERED_BY_COMPAT, MERGED_GRADIENTS, NEEDS_A_COPY, memory_of
+from .splits import Piece, Slice
 
 ops = torch.ops.aten
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Code]
@@ -32,16 +33,19 @@ class Lowering:
         inference_compiler: Compiler | None,
         partition_fn: Callable[..., aten.Partitioned],
         table: aten.Table | None,
+        pieces: Mapping[Slice, Piece],
     ) -> None:
         self._fw_compiler, self._inference_compiler = fw_compiler, inference_compiler or fw_compiler
         self._partition_fn, self._table = partition_fn, dict(table or {})
-        self._source = source
+        self._source, self._pieces = source, pieces
+        self._bw_compiler = bw_compiler or fw_compiler
+        self._merged_gradients: Collection[int] = ()
         self._translations: collections.Counter[str] = collections.Counter()
         if not RELEASE.is_reference:
             table = decompositions.for_tracing(self._table, self._translations)
         self.options = {
             "fw_compiler": self._compile_forward,
-            "bw_compiler": bw_compiler or fw_compiler,
+            "bw_compiler": self._compile_backward,
             "inference_compiler": self._compile_inference,
             "partition_fn": self._partition,
             "decompositions": table,
@@ -49,7 +53,8 @@ class Lowering:
 
     def _translate(self, gm: fx.GraphModule, num_fwd_outputs: int | None = None) -> None:
         if not RELEASE.is_reference:
-            self._translations.update(spellings.respell(gm, self._table, num_fwd_outputs))
+            translations = spellings.respell(gm, self._table, num_fwd_outputs, pieces=self._pieces)
+            self._translations.update(translations)
 
     def _partition(
         self, joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **later_keywords: Any
@@ -61,6 +66,7 @@ class Lowering:
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
         )
         if inputs:  # A subgraph is partitioned without.
+            self._merged_gradients = joint.meta.get(MERGED_GRADIENTS, ())
             reporting.label_forward_inputs(forward, self._source.weights, self._source.inputs)
             reporting.label_backward_inputs(backward, forward)
             # The backward graph is compiled only when it first runs, which may be never.
@@ -71,6 +77,9 @@ class Lowering:
     def _compile_forward(self, gm: fx.GraphModule, examples: Sequence[Any]) -> Code:
         aten.keep_saved_tensors()
         return _compile(self._fw_compiler, gm, examples)
+
+    def _compile_backward(self, gm: fx.GraphModule, examples: Sequence[Any]) -> Code:
+        return _with_fresh_results(self._bw_compiler(gm, examples), [], self._merged_gradients)
 
     def _compile_inference(self, gm: fx.GraphModule, examples: Sequence[Any]) -> Code:
         self._translate(gm)
@@ -94,7 +103,13 @@ def _compile(compiler: Compiler, gm: fx.GraphModule, examples: Sequence[Any]) ->
             views[output].append(position)
         if meta.get(NEEDS_A_COPY) and memory_of(output) in map(memory_of, outputs[position + 1 :]):
             copies.append(position)
-    view_positions, code = list(views.values()), compiler(gm, examples)
+    return _with_fresh_results(compiler(gm, examples), list(views.values()), copies)
+
+
+def _with_fresh_results(
+    code: Code, view_positions: Sequence[Sequence[int]], copies: Collection[int]
+) -> Code:
+    """Return code whose results at these positions are no views to autograd, or are copies."""
     if not view_positions and not copies:
         return code
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 from torch import fx
 
@@ -34,7 +35,7 @@ def label_forward_inputs(gm: fx.GraphModule, weights: list[Input], inputs: list[
     given = weights + inputs
     for position, node in enumerate(nodes):
         item = given[position] if len(nodes) == len(given) else None
-        description = node.meta.get("desc")
+        description: Any = node.meta.get("desc")
         if item is None and type(description).__name__ == "PlainAOTInput":
             item = dict(enumerate(inputs)).get(description.idx)
         node.meta = node.meta | {INPUT: item or Input("other", node.name)}

@@ -14,6 +14,7 @@ from .._dynamo import aten
 from .._dynamo.graphs import is_erased
 from . import custom_operators, decompositions, reference
 from .joint import Sides
+from .splits import Piece, Slice
 
 ops = torch.ops.aten
 # The key of `node.meta` that marks a `view` which autograd did not take for one.
@@ -31,6 +32,7 @@ class _Context(NamedTuple):
     table: aten.Table
     # For each node of a backward pass, the operator whose gradient it helps to compute.
     differentiated: Mapping[fx.Node, object]
+    pieces: Mapping[Slice, Piece]
 
 
 def respell(
@@ -38,13 +40,14 @@ def respell(
     table: aten.Table,
     num_fwd_outputs: int | None = None,
     retraces: bool = False,
+    pieces: Mapping[Slice, Piece] | None = None,
 ) -> Counter[str]:
     """Spell the graph and its subgraphs as torch 2.3 did, in place. Return what was translated.
 
     `table` is the user's, and a joint graph comes with its number of forward outputs. With
     `retraces`, operators that 2.3 always took apart are taken apart now.
     """
-    context = _Context(table, _differentiated(gm.graph, num_fwd_outputs))
+    context = _Context(table, _differentiated(gm.graph, num_fwd_outputs), pieces or {})
     translations: Counter[str] = Counter()
     for part in gm.modules():
         if isinstance(part, fx.GraphModule):
@@ -195,6 +198,22 @@ def _alias(node: fx.Node, context: _Context) -> str | None:
     return "nothing"
 
 
+def _slice(node: fx.Node, context: _Context) -> str | None:
+    """Take a piece of a split by splitting, where AOTAutograd has taken it again by slicing."""
+    is_written_so = any(name in _caller(node) for name in ("getitem", "setitem", "narrow"))
+    bounds: Any = node.args[1:]
+    if not context.pieces or is_written_so or node in context.differentiated:
+        return None
+    if list(map(type, bounds)) != [int] * 3:
+        return None
+    shape = node.all_input_nodes[0].meta["val"].shape
+    axis, start, stop = bounds
+    if type(shape[axis]) is not int:
+        return None
+    piece = context.pieces.get(Slice(shape[axis], axis % len(shape), start, min(stop, shape[axis])))
+    return _inline(node, piece.take, context) if piece else None
+
+
 def _assertion(node: fx.Node, context: _Context) -> str | None:
     """Leave out the checks of values that 2.3 did not make for these functions."""
     if not any(name in _caller(node) for name in ("one_hot", "binary_cross_entropy", "bceloss")):
@@ -220,6 +239,7 @@ _RULES: dict[str, Callable[[fx.Node, _Context], str | None]] = {
     "clamp.Tensor": _clamp_by_tensor,
     "clamp_min.Tensor": _clamp_by_tensor,
     "alias.default": _alias,
+    "slice.Tensor": _slice,
     "_assert_async.msg": _assertion,
     "auto_functionalized_v2": _auto_functionalized,
 }

@@ -17,7 +17,7 @@ from torch._guards import TracingContext, detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from .examples import SYMBOLIC
-from .graphs import output_node
+from .graphs import output_node, outputs_of
 
 Table = Mapping[Any, Callable[..., Any]]
 Partitioned = tuple[fx.GraphModule, fx.GraphModule]
@@ -91,8 +91,8 @@ def split_joint(
         joint, tensors, saved_sym_nodes=numbers, num_fwd_outputs=num_fwd_outputs
     )
     for module in modules:  # 2.3's graphs returned lists.
-        output = output_node(module.graph)
-        output.args = (list(output.args[0]),)
+        outputs: Any = outputs_of(module.graph)
+        output_node(module.graph).args = (outputs,)
         module.recompile()
     return modules
 

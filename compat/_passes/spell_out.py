@@ -63,7 +63,7 @@ def _spell_out(node: fx.Node, editor: GraphEditor) -> str | None:
     if can_be_spelled_out(node):
         name, result = qualified_name(node), _rms_norm(node, *args, **kwargs)
     elif _is_rms_norm(layer) and not has_hooks(layer):
-        (given,), weight = [*args, *kwargs.values()], None
+        given, weight = node.all_input_nodes[0], None
         if layer.weight is not None:
             weight = editor.graph.create_node("get_attr", f"{node.target}.weight")
             with inferring(example_of(node)):

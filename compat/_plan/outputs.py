@@ -32,19 +32,18 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
     walked = analysis.walked
     if walked is None or options.order == "native" or is_ddp_part(analysis.gm):
         return OutputOrder()
-    traced, given = outputs_of(walked.frame.graph), outputs_of(analysis.gm.graph)
+    traced = [output for output in outputs_of(walked.frame.graph) if isinstance(output, fx.Node)]
+    names = list(map(str, outputs_of(analysis.gm.graph)))
     # An outer backend may pass a copy of the graph, whose nodes have the same names.
-    if len(given) < 2 or sorted(map(str, traced)) != sorted(map(str, given)):
+    if len(names) < 2 or sorted(node.name for node in traced) != sorted(names):
         return OutputOrder()
-    placed = _placed(walked.walk.outputs, traced) if walked.walk.is_complete else []
-    names = [str(output) for output in given]
-    positions = _permuted(names, [node.name for node in placed])
+    expected = walked.walk.outputs
+    placed = _placed(expected, traced)
     lost = [node for node in traced if node not in placed and _is_computed_tensor(node)]
-    unknown_count = walked.walk.outputs.count(None)
-    is_left_over = len(lost) == unknown_count == 1 and len(placed) + 1 == len(traced)
-    if is_left_over:  # The one tensor that the walk has lost sight of can only be this one.
-        filled = [lost[0] if output is None else output for output in walked.walk.outputs]
-        return OutputOrder(_permuted(names, [node.name for node in _placed(filled, traced)]))
+    if len(lost) == 1 and expected.count(None) == 1:  # It can only be the one without a node.
+        placed = _placed([lost[0] if output is None else output for output in expected], traced)
+        lost = []
+    positions = _permuted(names, [node.name for node in placed])
     # Without stores, every release returns the values in the order of the result.
     if lost and walked.frame.fills_objects:
         text = _UNCERTAIN.format(f"the result of {lost[0].name}")
@@ -69,9 +68,8 @@ def as_pinned(
     return () if pinned == sorted(pinned) else tuple(pinned)
 
 
-def _placed(walked_outputs: Sequence[Output], traced: Sequence[object]) -> list[fx.Node]:
+def _placed(walked_outputs: Sequence[Output], nodes: Sequence[fx.Node]) -> list[fx.Node]:
     """Return the graph's outputs that the walk has found, in its order."""
-    nodes = [output for output in traced if isinstance(output, fx.Node)]
     # After a change in place, or a call that does nothing, two nodes stand for one tensor.
     by_tensor = {id(example_of(node)): node for node in nodes if example_of(node) is not None}
     sizes = [node for node in nodes if isinstance(example_of(node), torch.SymInt)]
@@ -97,8 +95,7 @@ def _permuted(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
     return () if positions == sorted(positions) else tuple(positions)
 
 
-def _is_computed_tensor(output: object) -> bool:
+def _is_computed_tensor(output: fx.Node) -> bool:
     """Tell whether it is a tensor that an operation has made, and no wrapped Python number."""
-    if not isinstance(output, fx.Node) or not output.op.startswith("call"):
-        return False
-    return isinstance(example_of(output), torch.Tensor) and output.target is not torch.scalar_tensor
+    is_computed = output.op.startswith("call") and output.target is not torch.scalar_tensor
+    return is_computed and isinstance(example_of(output), torch.Tensor)

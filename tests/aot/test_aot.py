@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from functorch import compile as functorch
-from support import since
+from support import TORCH, since
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
@@ -368,3 +368,44 @@ def test_replacing_a_call_keeps_the_order_of_weights(compiler):
     check_gradients(model, compiler.backend(), x)
     paths = [path for _, path in compiler.inputs[0]]
     assert paths == ["self[0].weight", "self[0].bias", "self[2].weight", "input"]
+
+
+def test_equal_gradients_are_computed_once_and_accumulate_apart(compiler):
+    def fn(x, first, second):
+        return (x + first + second).tanh()
+
+    compiled, sides = torch.compile(fn, backend=compiler.backend(**WAYS["lowered"]())), []
+    x, first, second = torch.randn(3, 4), leaf(4), leaf(4)
+    for run in (compiled, fn):
+        first.grad = second.grad = None
+        for _ in range(2):
+            run(x, first, second).sum().backward()
+            first.grad.mul_(3)
+        sides.append((first.grad, second.grad))
+    if TORCH > (2, 3):  # 2.3 gave both the same memory.
+        torch.testing.assert_close(*sides)
+
+
+@either_way
+def test_an_idle_dropout_copies_only_where_that_cannot_be_told(compiler, way):
+    def fn(x):
+        y = x.sin()
+        F.dropout(y, training=False).mul_(2)
+        return y, F.dropout(x.cos(), 0.0).tanh()
+
+    compiled, x = torch.compile(fn, backend=compiler.backend(**WAYS[way]())), leaf(3)
+    torch.testing.assert_close(compiled(x)[1], fn(x)[1])
+    assert "aten.clone.default" in compiler.operators
+    # Some releases themselves copy there, and so miss the write.
+    bare = torch.compile(fn, backend="aot_eager")(x)
+    torch.testing.assert_close(compiled(x)[0], bare[0])
+
+
+def test_the_pieces_of_a_changed_tensor_come_from_splits(compiler):
+    def fn(x):
+        first, second = (x * 2).relu_().chunk(2, dim=1)
+        return first.sin() * second.cos()
+
+    check_gradients(fn, compiler.backend(), leaf(3, 6))
+    assert "aten.split.Tensor" in compiler.operators
+    assert "aten.slice.Tensor" not in compiler.operators

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from effects import Box, Cache, Decoder, Stores, new_object, two_objects
-from support import TORCH, Counter, either_backend, since, tensors
+from support import ROOT, TORCH, Counter, either_backend, since, tensors
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import compat
@@ -159,12 +159,12 @@ def test_a_pin_needs_no_walk(monkeypatch, tmp_path, spy):
         check_new_object(wrap(spy, pins=path))
 
 
-@since(4)
-def test_verify_says_that_compat_now_restores_more(tmp_path, spy):
-    with record(path := tmp_path / "box.json"):  # The order that version 1.1.0 passed on.
-        check_new_object(wrap(spy, order="native"))
+def test_a_recording_that_the_previous_release_made_on_a_newer_torch(spy):
+    path = ROOT / "tests" / "stored" / "1.1.0" / "new_object-torch-2.16.json"
     with pytest.raises(AssertionError, match="restores more: the order of outputs"), verify(path):
         check_new_object(wrap(spy))
+    with verify(path):
+        check_new_object(wrap(spy, pins=path, strict=True))
 
 
 @since(4)

@@ -64,7 +64,7 @@ else:
                 compiled.save_compiled_function(path)
             else:
                 with open(path, "rb") as saved:
-                    compiled = torch.compiler.load_compiled_function(saved)
+                    compiled = torch.compiler.load_compiled_function(saved, f_globals=globals())
             results = compiled(*given), target(*given)
             torch.testing.assert_close(*(map(vars, results) if target is with_state else results))
 print("right")

@@ -8,7 +8,7 @@ from support import ROOT, TORCH, python, since
 
 pytestmark = pytest.mark.slow
 SCRIPTS = ROOT / "tests" / "scripts"
-SAVED = ROOT / "tests" / "stored" / f"aot-compile-torch-2.{TORCH[1]}.bin"
+STORED = ROOT / "tests" / "stored"
 
 
 def both_ranks(kind, tmp_path):
@@ -59,6 +59,8 @@ def test_aot_compile(tmp_path):
     assert saving.splitlines()[-1] == loading.strip() == "right"
 
 
-@pytest.mark.skipif(not SAVED.exists(), reason="1.0.0 saved no code on this torch")
-def test_code_that_the_first_release_saved_still_runs():
-    assert python(SCRIPTS / "stored.py", "load", SAVED.parent).strip() == "right"
+@pytest.mark.parametrize("folder", [STORED, STORED / "1.1.0"], ids=["1.0.0", "1.1.0"])
+def test_code_that_an_earlier_release_saved_still_runs(folder):
+    if not (folder / f"aot-compile-torch-2.{TORCH[1]}.bin").exists():
+        pytest.skip("that release saved no code on this torch")
+    assert python(SCRIPTS / "stored.py", "load", folder).strip() == "right"

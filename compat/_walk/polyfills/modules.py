@@ -73,7 +73,7 @@ def call_forward(walk: Walk, module: Object, args: Sequence[Value], kwargs: Keyw
 def _arguments(walk: Walk, args: Sequence[Value], kwargs: Keywords) -> Arguments:
     """Return a layer's arguments as constants and `Operand`s."""
     given = rules.as_constant(walk, (tuple(args), kwargs))
-    arguments: Arguments = fx.node.map_aggregate(given, tensors.as_operand)
+    arguments: Arguments = fx.node.map_aggregate(given, tensors.as_operand)  # type: ignore[arg-type]
     return arguments
 
 
@@ -94,7 +94,7 @@ def _with_hooks(walk: Walk, module: Object, args: tuple[Value, ...], kwargs: Key
         elif (changed := run("_forward_pre_hooks", key, args)) is not None:
             args = changed if type(changed) is tuple else (changed,)
     if static.class_attribute(module.cls, "forward") is nn.Sequential.forward:
-        result = _in_sequence(walk, module, *args, *kwargs.values(), step="child")
+        result = _in_sequence(walk, module, [*args, *kwargs.values()][0], step="child")
     else:
         result = walk.call(attributes.get(walk, module, "forward"), args, kwargs)
     for key in _store(module, "_forward_hooks"):

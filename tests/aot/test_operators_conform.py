@@ -1,0 +1,34 @@
+"""torch's layers and functions give ATen compilers what torch 2.3.1 gave them."""
+
+import aten_conformance
+import conformance
+import pytest
+from support import TORCH
+
+# The entries of docs/differences.md#aten-graphs, with the levels at which some release differs.
+ALL = {"backward", "operators", "work"}
+KNOWN = {
+    "attention_biased": ALL,
+    "attention_masked": {"work"},
+    "bicubic": ALL,
+    "binary": {"backward", "work"},
+    "blends": {"operators", "work"},
+    "divergences": {"work"},
+    "factories": {"work"},
+    "group_norm": {"work"},
+    "leaky": ALL,
+    "logits": {"operators", "work"},
+    "outer": {"backward", "work"},
+    "scatter": {"operators", "work"},
+    "shrinks": ALL,
+    "triangles": {"backward", "work"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", aten_conformance.WAYS)
+@pytest.mark.parametrize("name", conformance.load("operators"))
+def test_program(name, way):
+    if TORCH == (2, 3) and f"{name}/{way}" not in aten_conformance.recorded():
+        pytest.skip("torch 2.3.1 itself computes wrong gradients here")
+    assert aten_conformance.misses(name, way) <= KNOWN.get(name, set())
