@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import dis
+import functools
 import inspect
 import sys
 import traceback
@@ -35,9 +35,26 @@ class Frame:
     break_line: int | None = None
     # Dynamo's OutputGraph, for this package only. None once guards can no longer be added.
     output: Any = None
-    # At a break: the offsets that the instruction may have, and the variables still needed.
-    break_offsets: tuple[int, ...] = ()
-    live_names: frozenset[str] = frozenset()
+
+    @functools.cached_property
+    def break_offsets(self) -> tuple[int, ...]:
+        """Return where the instruction that broke the graph is. A `finally` block has copies."""
+        instruction = self.output.root_tx.current_instruction
+        if sys.version_info < (3, 11):
+            return () if instruction.offset is None else (instruction.offset,)
+        # From then on, Dynamo edits the instructions and numbers them again.
+        return tuple(
+            original.offset
+            for original in dis.get_instructions(self.code)
+            if (original.opname, original.positions) == (instruction.opname, instruction.positions)
+        )
+
+    @functools.cached_property
+    def live_names(self) -> frozenset[str]:
+        """Return the variables that the code after the graph break can still read."""
+        translator = self.output.root_tx
+        read = livevars_analysis(translator.instructions, translator.current_instruction)
+        return frozenset({*read, *self.code.co_cellvars, *self.code.co_freevars})
 
     @property
     def names(self) -> list[str]:
@@ -114,28 +131,8 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
     if tx.f_code.co_name == STUB_NAME and "<marker>" in tx.f_code.co_varnames:
         return None
     output = tx.output
-    frame = Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, output=output)
-    if not output.compile_subgraph_reason.graph_break:
-        return frame
-    live_names = livevars_analysis(tx.instructions, tx.current_instruction)
-    return dataclasses.replace(
-        frame,
-        break_line=tx.lineno,
-        break_offsets=_offsets(tx.f_code, tx.current_instruction),
-        live_names=frozenset({*live_names, *tx.f_code.co_cellvars, *tx.f_code.co_freevars}),
-    )
-
-
-def _offsets(code: CodeType, instruction: Any) -> tuple[int, ...]:
-    """Return where one of Dynamo's instructions is in the code. A `finally` block has copies."""
-    if sys.version_info < (3, 11):
-        return () if instruction.offset is None else (instruction.offset,)
-    # From then on, Dynamo edits the instructions and numbers them again.
-    return tuple(
-        original.offset
-        for original in dis.get_instructions(code)
-        if (original.opname, original.positions) == (instruction.opname, instruction.positions)
-    )
+    line = tx.lineno if output.compile_subgraph_reason.graph_break else None
+    return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output)
 
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:

@@ -123,10 +123,18 @@ def test_min_cut_recomputes_only_what_it_is_told(compiler, recomputable, in_back
     assert ("aten.cos.default" in operators(compiler.graphs[1])) == in_backward
 
 
-def test_the_users_decomposition_wins(compiler):
-    table = {aten.softshrink_backward.default: lambda grad, x, lambd: grad * torch.erf(x)}
+@pytest.mark.parametrize(
+    ("function", "operator"),
+    [
+        (F.gelu, aten.gelu_backward.default),
+        # Earlier releases take this one apart before any table is asked.
+        pytest.param(F.silu, aten.silu_backward.default, marks=since(16)),
+    ],
+)
+def test_the_users_decomposition_wins(compiler, function, operator):
+    table = {operator: lambda grad, x, **_: grad * torch.erf(x)}
     backend = compiler.backend(decompositions=table)
-    torch.compile(lambda x: F.softshrink(x), backend=backend)(leaf(3)).sum().backward()
+    torch.compile(lambda x: function(x), backend=backend)(leaf(3)).sum().backward()
     assert "aten.erf.default" in compiler.operators
 
 

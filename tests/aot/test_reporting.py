@@ -88,10 +88,12 @@ def test_watch_shows_both_graphs_with_their_inputs_and_operators():
 
 @since(5)
 def test_translations_are_shown():
-    backend = wrap(aot.aot_autograd(fw_compiler=boxed))
-    compiled = torch.compile(lambda x: nn.functional.softshrink(x), backend=backend)
-    forward = compat.explain(compiled, torch.randn(4, requires_grad=True)).graphs[1]
-    assert dict(forward.translated)["aten.softshrink_backward.default to its decomposition"] == 1
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    compiled = torch.compile(attend, backend=wrap(aot.aot_autograd(fw_compiler=boxed)))
+    forward = compat.explain(compiled, torch.randn(2, 3, 4, requires_grad=True)).graphs[1]
+    assert dict(forward.translated)["aten._safe_softmax.default to its decomposition"] == 1
 
 
 @since(6)

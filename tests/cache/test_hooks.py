@@ -154,7 +154,8 @@ def test_the_backend_sees_no_hook(spy):
 def test_hooks_on_a_module_of_the_users_do_not_use_up_dynamos_limit(name):
     counter, model = Counter(name), Chain(net())
     for step in range(10):
-        with model.layers[0].register_forward_hook(lambda m, args, y, step=step: y + step):
+        # Some releases do not tell two hooks apart that differ only in a default or a closure.
+        with model.layers[0].register_forward_hook(eval(f"lambda m, args, y: y + {step}")):
             check(model, wrap(counter), X)
         check(model, wrap(counter), X)
     assert counter.calls == 20

@@ -157,7 +157,8 @@ def test_asking_for_constants_does_not_reach_other_backends(spy):
     assert len(spy.names) == 2
 
 
-@pytest.mark.parametrize("starts", [(0,), (0.5, -1.5, 2.5)], ids=["zero", "changing float"])
+# Until 2.6, Dynamo itself writes a negative base as `-1.5 ** x`.
+@pytest.mark.parametrize("starts", [(0,), (0.5, 2.5), pytest.param((0.5, -1.5), marks=since(6))])
 def test_a_tensor_is_combined_in_place_with_a_number(starts):
     def accumulate(x, total):
         power = total

@@ -47,7 +47,7 @@ def test_native_keeps_this_torchs_order(spy):
         check_new_object(backend)
     bare, wrapped = map(returned, spy.graphs)
     assert wrapped == bare
-    assert (bare == ["mul", "sin", "cos", "exp"]) == (TORCH == (2, 3))
+    assert (bare == ["mul", "sin", "cos", "exp"]) == (TORCH < (2, 5))
 
 
 def test_an_order_that_is_right_costs_nothing():
@@ -167,7 +167,7 @@ def test_a_recording_that_the_previous_release_made_on_a_newer_torch(spy):
         check_new_object(wrap(spy, pins=path, strict=True))
 
 
-@since(4)
+@since(5)
 def test_the_report_shows_it():
     (graph,) = compat.explain(Stores(), *tensors(1)).graphs
     assert graph.translated == (("the order of outputs to the earlier one", 1),)
