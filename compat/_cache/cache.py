@@ -55,7 +55,7 @@ class SpecialisationCache:
     def __init__(self, trace: SharedTrace, backend: BackendCall) -> None:
         self._trace, self._layout, self._backend = trace, trace.layout, backend
         self._store, self._limits = Store(), Limits(trace.layout, trace.takes_floats)
-        # Each set of parts that a specialisation has released, smallest first.
+        # Each set of weights, layers and floats that a graph has stopped holding, smallest first.
         self._releases: list[frozenset[Part]] = [frozenset()]
         # The layers that the backend's code has been seen to call. None before its first run.
         self._called_layers: set[int] | None = None if trace.layout.layers else set()
@@ -92,8 +92,10 @@ class SpecialisationCache:
         self._releases = sorted({*self._releases, released}, key=len)
         key, layout = self._key(model, released), self._layout.releasing(released)
         has_user_code = any(layer.has_user_code for layer in layout.layers.values())
-        watch = hooks.Watch(self._trace.finder.landmark_ids, has_user_code or bool(released))
-        return Specialisation(self._store, key, layout, model, problems, watch)
+        hook_monitor = hooks.HookMonitor(
+            self._trace.finder.identifying_ids, has_user_code or bool(released)
+        )
+        return Specialisation(self._store, key, layout, model, problems, hook_monitor)
 
     def _code(
         self, specialisation: Specialisation, model: Model, args: Sequence[Any]
@@ -162,13 +164,13 @@ class SpecialisationCache:
             if any_fake(args):
                 return first.codes[()](*first.layout.pick(args))
             if backends.is_verifying():
-                return first.rehearse(args)
+                return first.run_trial_call(args)
         model = self._trace.finder.model(args)
         specialisation = self._find(model)
         if specialisation is None:
             with stub.COMPILE_LOCK:
                 specialisation = self._find(model) or self._add(model)
-        specialisation.watch.note_hooks(model.hooked_layers.values())
+        specialisation.hook_monitor.note_hooks(model.hooked_layers.values())
         if not model.hooked_layers.keys() <= specialisation.layout.layers.keys() & (
             self._called_layers or ()
         ):
@@ -190,11 +192,11 @@ class SpecialisationCache:
         if not model.hooked_layers:
             return self._trace.gm.forward(*args)
         specialisation = self._find(model)
-        is_whole = specialisation is not None and not specialisation.key.released
+        holds_all_parts = specialisation is not None and not specialisation.key.released
         uncompiled = (specialisation and specialisation.uncompiled) or rebuild(
             self._trace.gm, self._layout, model.state
         )
-        if specialisation and is_whole:
+        if specialisation and holds_all_parts:
             specialisation.uncompiled = uncompiled
         code = adapter.with_dynamos_outputs(uncompiled.gm.forward, self._layout)
         run = functools.partial(code, *self._layout.pick(args))
@@ -207,12 +209,12 @@ class SpecialisationCache:
         layers = [
             layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
         ]
-        specialisation.watch.renew(model.landmark_ids, layers)
+        specialisation.hook_monitor.renew(model.identifying_ids, layers)
         if specialisation.fast_path is None:
             specialisation.fast_path = adapter.checking_adapter(
                 specialisation.layout,
                 specialisation.layout.held_part_of(model.state),
-                specialisation.watch.has_changed
+                specialisation.hook_monitor.has_changed
                 if self._layout.layers or specialisation.key.released
                 else None,
                 specialisation.codes.get(()),

@@ -21,13 +21,17 @@ _targets: contextvars.ContextVar[Mapping[int, Callable[..., Any]]]
 _targets = contextvars.ContextVar("compat layers", default={})  # noqa: B039
 
 
-class Watch:
+class HookMonitor:
     """Tells cheaply that a call still has the layers that were last seen to have no hook."""
 
-    def __init__(self, landmark_ids: Callable[[], Sequence[int]], is_in_key: bool) -> None:
-        """Start with nothing known. `is_in_key` says that the code depends on those objects."""
-        self._read_landmark_ids, self._is_in_key = landmark_ids, is_in_key
-        self._landmark_ids: Sequence[int] = ()
+    def __init__(self, read_ids: Callable[[], Sequence[int]], always_compare: bool) -> None:
+        """Start with nothing known.
+
+        `read_ids` gives the ids of the running call's modules, enough to tell its layers from
+        others. `always_compare` is for code that is wrong for other layers even without a hook.
+        """
+        self._read_identifying_ids, self._always_compare = read_ids, always_compare
+        self._identifying_ids: Sequence[int] = ()
         self._registrations = -1
         self._hook_stores: list[object] = []
         self._used_stores = weakref.WeakValueDictionary[int, Any]()
@@ -38,12 +42,12 @@ class Watch:
             {id(s): s for s in _stores(layers) if type(s) is OrderedDict and s}
         )
 
-    def renew(self, landmark_ids: Sequence[int], layers: Iterable[nn.Module]) -> None:
+    def renew(self, identifying_ids: Sequence[int], layers: Iterable[nn.Module]) -> None:
         """Start from these layers, which have no hook."""
         stores = [*_stores(layers), *self._used_stores.values()]
         # A hook that is a method of the model would keep that alive through a strong reference.
         self._hook_stores = [weakref.proxy(s) if type(s) is OrderedDict else True for s in stores]
-        self._landmark_ids, self._registrations = landmark_ids, RemovableHandle.next_id
+        self._identifying_ids, self._registrations = identifying_ids, RemovableHandle.next_id
 
     def has_changed(self) -> bool:
         """Tell whether the running call may have other layers, or a hook."""
@@ -54,8 +58,8 @@ class Watch:
         except ReferenceError:
             return True
         # Other layers could bring a hook along, unless the process has never registered one.
-        if self._registrations or self._is_in_key:
-            return self._read_landmark_ids() != self._landmark_ids
+        if self._registrations or self._always_compare:
+            return self._read_identifying_ids() != self._identifying_ids
         return False
 
 

@@ -30,8 +30,8 @@ class Model:
     owners: Mapping[Part, object] = field(default_factory=dict)
     # The layers that the graph calls and that have a hook now.
     hooked_layers: Mapping[int, nn.Module] = field(default_factory=dict)
-    # The values of `ModelFinder.landmark_ids` for this model.
-    landmark_ids: Sequence[int] = ()
+    # The values of `ModelFinder.identifying_ids` for this model.
+    identifying_ids: Sequence[int] = ()
 
 
 class ModelFinder:
@@ -45,11 +45,11 @@ class ModelFinder:
         owners = {part: locate.owner_source(source) for part, source in parts}
         self._owner_sources = {part: owner for part, owner in owners.items() if owner is not None}
         # Calls that agree in their weights and in these objects are taken to have the same layers.
-        landmarks = list(dict.fromkeys(self._owner_sources.values()))
+        identifying = list(dict.fromkeys(self._owner_sources.values()))
         for layer in layout.layers.values():
             if layer.has_user_code or layer.inputs.isdisjoint(layout.weights):
-                landmarks.append(layer.source)
-        self._follow_landmarks = follower(landmarks)
+                identifying.append(layer.source)
+        self._follow_identifying = follower(identifying)
         self._follow_layers = follower(list(layers.values()))
         self._follow_owners = follower(list(self._owner_sources.values()))
 
@@ -58,10 +58,10 @@ class ModelFinder:
         owners = {part: locate(source).value for part, source in self._owner_sources.items()}
         return Model(state, locate, owners)
 
-    def landmark_ids(self) -> Sequence[int]:
+    def identifying_ids(self) -> Sequence[int]:
         """Return the ids of the running call's owners, and of the layers that no weight tells."""
         try:
-            return list(map(id, self._fast_frames.call_with_variables(self._follow_landmarks)))
+            return list(map(id, self._fast_frames.call_with_variables(self._follow_identifying)))
         except _NOT_FOUND:
             return ()
 
@@ -82,7 +82,7 @@ class ModelFinder:
             for key, layer in layers.items()
             if layout.layers[key].is_called and (is_global or modules.has_hooks_inside(layer))
         }
-        ids = list(map(id, self._follow_landmarks(*scopes)))
+        ids = list(map(id, self._follow_identifying(*scopes)))
         return Model(
             ModelState(weights, floats, layers), Locator(*scopes), owners, hooked_layers, ids
         )

@@ -24,7 +24,7 @@ from .._problems import Problem
 from .._rewrite.adapter import Adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import LayerCopy, Rebuilt
-from .hooks import Watch
+from .hooks import HookMonitor
 from .model import Model, is_temporary
 
 # For so many sets of sizes, a specialisation remembers the code that its stub has selected.
@@ -60,7 +60,7 @@ class Specialisation:
         layout: Layout,
         model: Model,
         problems: list[Problem],
-        watch: Watch,
+        hook_monitor: HookMonitor,
     ) -> None:
         self._store, self.key, self.layout, self.problems = store, key, layout, problems
         self._weights = [model.state.weights[name] for name in layout.weights]
@@ -70,7 +70,7 @@ class Specialisation:
         # By the values of the symbols that the backend has guarded.
         self.codes: dict[tuple[object, ...], Code] = {}
         self.fast_path: Adapter | None = None
-        self.watch = watch
+        self.hook_monitor = hook_monitor
         self.uncompiled: Rebuilt | None = None
         self.layer_copies: tuple[LayerCopy, ...] = ()
 
@@ -105,7 +105,7 @@ class Specialisation:
         if self.stub and self.stub.guards_only_symbols:
             self.codes[self.guarded_values(args)] = code
 
-    def rehearse(self, args: Sequence[Any]) -> object:
+    def run_trial_call(self, args: Sequence[Any]) -> object:
         """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
         saved = [(weight.data, weight.data.clone()) for weight in self._weights]
         try:

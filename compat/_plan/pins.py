@@ -1,4 +1,4 @@
-"""Find a graph's pin among recorded graphs."""
+"""Find a graph's pin: the recorded graph whose order of inputs it is to follow."""
 
 from __future__ import annotations
 

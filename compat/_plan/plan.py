@@ -58,7 +58,7 @@ _UNGUARDED = Problem(
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    # The traced model's values for what the layout holds.
+    # The traced model's weights, floats and layers, as far as the new graph holds them.
     state: ModelState = field(default_factory=ModelState)
     # To be installed once the rewrites have succeeded.
     guards: Guards | None = None
@@ -123,9 +123,9 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
 
 
 def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:
-    """Return the plan with a pin's order of outputs. `received` names those that it gives now."""
+    """Return the plan with a pin's order of outputs. `received` names the present outputs."""
     recorded = [pin.outputs for pin in plan.pins if pin.outputs]
-    for wanted in sorted(recorded, key=lambda makers: makers != received):
+    for wanted in sorted(recorded, key=lambda names: names != received):
         positions = outputs.as_pinned(plan.layout.output_positions, received, wanted)
         if positions is not None:
             layout = dataclasses.replace(plan.layout, output_positions=positions)

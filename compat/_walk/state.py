@@ -23,9 +23,11 @@ MAX_DEPTH = 100
 
 
 class Branch(NamedTuple):
+    """A conditional jump in the bytecode."""
+
     code: CodeType
     line: int
-    operation: int
+    next_index: int
 
 
 class Activation(Protocol):
@@ -53,13 +55,13 @@ class SharedWork:
 class Choices:
     # Whether to jump, at each branch that the walk cannot decide.
     jumps: dict[Branch, bool]
-    # Those of them that came while the order was still open.
+    # Those of them that came before every input was realised, and so can change the order.
     early: set[Branch] = field(default_factory=set)
 
 
 @dataclass
 class Findings:
-    """What will become the `WalkResult`, which explains the fields."""
+    """The fields of the `WalkResult`, while the walk still adds to them."""
 
     loads: dict[int, Load] = field(default_factory=dict)
     size_reads: list[SizeRead] = field(default_factory=list)
