@@ -1,6 +1,6 @@
 """Compare what a backend receives on this torch with what it received on torch 2.3.1.
 
-    python tests/conformance.py                  one row of the README's table
+    python tests/conformance.py                  one row of the manual's table
     python tests/conformance.py published        the same for the models of other projects
     python tests/conformance.py --record         on torch 2.3.1: write tests/recordings
     python tests/conformance.py idioms --show T  the graphs of the programs that have T in the name

@@ -55,5 +55,6 @@ def test_an_unknown_name_is_refused(spy, accept):
 
 
 def test_the_manual_lists_every_name():
-    page = (ROOT / "docs" / "differences.md").read_text("utf-8").partition("## With an error")[0]
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", page, re.M)) == set(get_args(ProblemName))
+    page = (ROOT / "docs" / "differences.md").read_text("utf-8")
+    section = page.partition("## With a warning")[2].partition("\n## ")[0]
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", section, re.M)) == set(get_args(ProblemName))
