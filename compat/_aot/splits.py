@@ -34,7 +34,7 @@ class Piece(NamedTuple):
     number: int
 
     def take(self, tensor: torch.Tensor, *_: object) -> torch.Tensor:
-        return tensor.split(self.sizes, self.axis)[self.number]
+        return torch.split(tensor, self.sizes, self.axis)[self.number]
 
 
 def pieces_of(module: nn.Module) -> dict[Slice, Piece]:
