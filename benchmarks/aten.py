@@ -5,6 +5,7 @@ the bytes.
 """
 
 import gc
+import itertools
 import time
 
 import torch
@@ -19,11 +20,11 @@ from compat.backend import wrap
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, activation):
         super().__init__()
         self.norm, self.qkv = nn.LayerNorm(64), nn.Linear(64, 192)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(64), nn.Linear(64, 128), nn.SiLU(), nn.Linear(128, 64)
+            nn.LayerNorm(64), nn.Linear(64, 128), activation(), nn.Linear(128, 64)
         )
 
     def forward(self, x):
@@ -54,9 +55,9 @@ def make_backend(is_compat, lowers, saved_bytes):
     return wrap(make(fw_compiler=forward, bw_compiler=functorch.nop, **options))
 
 
-def main():
-    torch.set_num_threads(1)
-    model, x = nn.Sequential(*(Block() for _ in range(3))), torch.randn(8, 32, 64)
+def measure(activation, lowers):
+    """Return the ratios of compile time and of a step's time, and the bytes that are saved."""
+    model, x = nn.Sequential(*(Block(activation) for _ in range(3))), torch.randn(8, 32, 64)
 
     def timed(run, steps):
         start = time.perf_counter()
@@ -64,25 +65,31 @@ def main():
             run(x).sum().backward()
         return time.perf_counter() - start
 
-    def compiled(is_compat, lowers, saved_bytes=None):
+    def compiled(is_compat, saved_bytes=None):
         return torch.compile(model, backend=make_backend(is_compat, lowers, saved_bytes))
 
-    def compile_time(is_compat, lowers):
+    def compile_time(is_compat):
         torch.compiler.reset()
         gc.collect()
-        return timed(compiled(is_compat, lowers), 1)
+        return timed(compiled(is_compat), 1)
 
+    _, compiling = alternate(compile_time, 5)
+    runs, saved = [compiled(is_compat) for is_compat in (False, True)], []
+    for run in (*runs, compiled(True, saved)):
+        timed(run, 1)
+    _, stepping = alternate(lambda is_compat: timed(runs[is_compat], 2), 100)
+    return compiling, stepping, saved[0]
+
+
+def main():
+    torch.set_num_threads(1)
     print(f"torch {torch.__version__}: compat.aot over torch's own")
-    for lowers in (False, True):
-        _, compiling = alternate(
-            lambda is_compat, lowers=lowers: compile_time(is_compat, lowers), 5
-        )
-        runs, saved = [compiled(is_compat, lowers) for is_compat in (False, True)], []
-        for run in (*runs, compiled(True, lowers, saved)):
-            timed(run, 1)
-        _, stepping = alternate(lambda is_compat, runs=runs: timed(runs[is_compat], 2), 100)
-        name = "core table and min-cut" if lowers else "no table, default partition"
-        print(f"{name:30}compile {compiling:.2f}, step {stepping:.3f}, saved {saved[0]:,} bytes")
+    # Even with no table, 2.3 spelled out the gradient of SiLU. That of GELU was one operator.
+    for activation, lowers in itertools.product((nn.GELU, nn.SiLU), (False, True)):
+        compiling, stepping, saved = measure(activation, lowers)
+        way = "core table and min-cut" if lowers else "no table, default partition"
+        name = f"{activation.__name__}, {way}"
+        print(f"{name:35}compile {compiling:.2f}, step {stepping:.3f}, saved {saved:,} bytes")
 
 
 if __name__ == "__main__":
