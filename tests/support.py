@@ -73,8 +73,11 @@ def traces(function):
 
 
 def count_alive(references):
-    for _ in range(3):
+    # One pass of the collector frees one link of a chain of cycles that C++ objects connect.
+    for _ in range(6):
         gc.collect()
+        if all(reference() is None for reference in references):
+            break
     return sum(reference() is not None for reference in references)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch._dynamo
 import torch._dynamo.backends.common
 
 from .frame import ahead_of_time_caller
+from .release import RELEASE
 
 # What a backend returns.
 Code = Callable[..., Any]
@@ -82,6 +84,27 @@ def is_compiled(function: object) -> bool:
     """Tell whether it is a result of `torch.compile`, or a module that was compiled in place."""
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, name, None) is not None for name in marks)
+
+
+def reset_dynamo() -> None:
+    """Empty Dynamo's caches, so that functions that are already compiled get traced again.
+
+    Where cache entries borrow their backend, only Dynamo's table of backends keeps it alive, and a
+    reset empties that. An entry that such a function makes afterwards would outlive the backend,
+    and crash the process at the next lookup. So the backends that are still in use go back in.
+    """
+    table = torch._dynamo.eval_frame.cached_backends if RELEASE.borrows_backends else {}
+    in_use = _weak_copy(table)
+    torch.compiler.reset()
+    table.update(in_use)
+
+
+def _weak_copy(table: dict[int, Any]) -> weakref.WeakValueDictionary[int, Any]:
+    copy: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    for key, value in table.items():
+        with contextlib.suppress(TypeError):  # None stands for no backend.
+            copy[key] = value
+    return copy
 
 
 def is_compiling() -> bool:

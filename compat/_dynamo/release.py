@@ -17,14 +17,17 @@ class Release(NamedTuple):
     numbers_calls: bool = True
     # A float that Dynamo was asked to specialise is no longer wrapped and guarded in Python.
     specialises_floats: bool = False
+    # An entry of Dynamo's cache points at its backend without keeping it alive.
+    borrows_backends: bool = False
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
 _RELEASES = {
     (0, 0): Release(is_reference=True, keeps_weights=True, numbers_calls=False),
-    (2, 4): Release(keeps_weights=True, numbers_calls=False),
-    (2, 5): Release(numbers_calls=False),
-    (2, 6): Release(),
+    (2, 4): Release(keeps_weights=True, numbers_calls=False, borrows_backends=True),
+    (2, 5): Release(numbers_calls=False, borrows_backends=True),
+    (2, 6): Release(borrows_backends=True),
+    (2, 9): Release(),
     (2, 10): Release(specialises_floats=True),
 }
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from .._analysis.function import TracedFunction
+from .._dynamo.backends import reset_dynamo
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
 from .._records import Received
@@ -40,7 +41,7 @@ _watchers: dict[object, Callable[[Seen], None]] = {}
 @contextlib.contextmanager
 def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
     """Pass on every graph of the block. Dynamo is reset first, or cached ones would be missed."""
-    torch.compiler.reset()
+    reset_dynamo()
     _watchers[token := object()] = watcher
     try:
         yield

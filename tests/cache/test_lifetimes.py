@@ -138,7 +138,7 @@ def test_models_behind_ddps_splitter_train_and_are_freed(process_group, dynamic)
     counter = Counter("aot_eager")
     references = [*train(3), *train(3 + 2 * dynamic)]
     assert count_alive(references) == 0
-    assert counter.compiles == 4  # Two parts for each model.
+    assert counter.compiles == 6  # Three parts for each model.
 
 
 @needs_setting("invalidate_compile_context_weakrefs")

@@ -54,10 +54,8 @@ def test_past_the_limit_an_earlier_float_still_runs_in_the_backend():
         for step in range(40):
             model.layers[0].bias = nn.Parameter(torch.rand(4))
             check(model, wrap(counter), X, step + 0.5)
-    assert [("replaced" in str(w.message), "32 values" in str(w.message)) for w in caught] == [
-        (True, False),
-        (False, True),
-    ]
+    replaced, too_many = (str(w.message) for w in caught if w.category is CompatWarning)
+    assert "replaced" in replaced and "32 values" in too_many
     check(model, wrap(counter), X, 20.5)
     assert (counter.compiles, counter.calls) == (33, 34)
 

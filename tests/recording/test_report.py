@@ -1,8 +1,10 @@
+import gc
 import logging
+import weakref
 
 import pytest
 import torch
-from support import TORCH, Spy, check, reordered, since, tensors
+from support import TORCH, Spy, check, count_alive, python, reordered, since, tensors
 from torch import nn
 
 import compat
@@ -121,3 +123,36 @@ def test_translations_and_new_operators_are_shown():
     assert f"not on 2.3: torch._C._autograd._get_data_attr (test_report.py line {line})" in str(
         report
     )
+
+
+@pytest.mark.slow
+def test_a_function_compiled_before_the_block_leaves_no_dead_backend_in_the_cache(tmp_path):
+    program = """
+import gc, torch, compat
+from compat.backend import wrap
+
+def fn(x):
+    return x.sin()
+
+compiled = torch.compile(fn, backend=wrap("eager"))
+for _ in range(2):
+    compat.explain(compiled, torch.ones(2))
+del compiled
+gc.collect()
+print(torch.compile(fn, backend=wrap("eager"))(torch.zeros(2)))
+"""
+    (path := tmp_path / "program.py").write_text(program)
+    # This allocator overwrites what is freed, so that reading it is likely to crash.
+    assert "tensor([0., 0.])" in python(path, PYTHONMALLOC="debug")
+
+
+def test_a_block_frees_the_backends_that_are_out_of_use():
+    def backend(gm, example_inputs):
+        return gm.forward
+
+    reference = weakref.ref(backend)
+    torch.compile(reordered, backend=backend)
+    del backend
+    gc.collect()
+    with compat.watch():
+        assert count_alive([reference]) == 0
