@@ -100,11 +100,15 @@ class OperatorLog(TorchDispatchMode):
             return [self.number(item) for item in value]
         return expression(value)
 
+    def run(self, func: Any, args: Any, kwargs: Any) -> object:
+        """Return the operator's result."""
+        return func(*args, **kwargs)
+
     def __torch_dispatch__(
         self, func: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> object:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result = self.run(func, args, kwargs)
         if func is torch.ops.aten.clone.default and kwargs:
             # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.
             self._numbers[id(result)] = self.number(args[0]), result

@@ -2,6 +2,7 @@
 
 Both run on the same fake tensors. They are equivalent if they come to the same operators on the
 same operands, and if every value that leaves the nodes is a part of the layer's result.
+A large layer is first tried on meta tensors, where the runs take much less time.
 """
 
 from __future__ import annotations
@@ -19,11 +20,13 @@ from torch.fx.node import map_aggregate
 from .._base import static
 from .._dynamo.examples import example_of
 from .._dynamo.fakes import NoFastPath, OperatorLog, faking
+from .._dynamo.meta_tensors import MetaLog, as_meta, fits_meta
 from .._rewrite.layer_copies import copy_layer, is_setting
 from .regions import Region
 
 logger = logging.getLogger("compat.proof")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
+_NODES_OF_A_LARGE_LAYER = 40
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The nodes of a layer's tensors, by the tensor's id.
 Weights = Mapping[int, fx.Node]
@@ -37,6 +40,14 @@ class Proof:
     parts: Mapping[int, tuple[int, ...]]
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    """One way to run a layer and its nodes."""
+
+    allows_fast_path: bool
+    on_meta: bool = False
+
+
 class Prover:
     def __init__(self, constants: Mapping[str, float]) -> None:
         self._constants = constants
@@ -46,14 +57,18 @@ class Prover:
         """Return a proof that this call of the region's layer does what its nodes do, or None."""
         signature = self._signature(region, call, weights)
         if signature not in self._proofs:
-            modes = (contextlib.nullcontext(), NoFastPath())
-            proofs = (self._try(region, call, weights, mode) for mode in modes)
+            attempts = [_Attempt(allows_fast_path=True), _Attempt(allows_fast_path=False)]
+            if _is_large_and_plain(region):
+                attempts.insert(0, _Attempt(allows_fast_path=False, on_meta=True))
+            proofs = (self._try(region, call, weights, attempt) for attempt in attempts)
             self._proofs[signature] = next(filter(None, proofs), None)
         return self._proofs[signature]
 
-    def _try(self, region: Region, call: Arguments, weights: Weights, mode: Any) -> Proof | None:
+    def _try(
+        self, region: Region, call: Arguments, weights: Weights, attempt: _Attempt
+    ) -> Proof | None:
         try:
-            return self._compare(region, call, weights, mode)
+            return self._compare(region, call, weights, attempt)
         except Exception:  # Wrong arguments may raise anything.
             logger.debug("%s refused %s", type(region.layer).__name__, call, exc_info=True)
             return None
@@ -84,17 +99,25 @@ class Prover:
         return repr(map_aggregate(everything, spell))
 
     def _compare(
-        self, region: Region, call: Arguments, weights: Weights, mode: Any
+        self, region: Region, call: Arguments, weights: Weights, attempt: _Attempt
     ) -> Proof | None:
-        """Run the layer and its nodes under `mode`, and return a proof if they did the same."""
+        """Run the layer and its nodes, and return a proof if they did the same."""
         operands: list[fx.Node] = []
         fx.map_arg((call, [node.all_input_nodes for node in region.nodes]), operands.append)
         inside = set(region.nodes)
         examples = {node: example_of(node) for node in operands if node not in inside}
         tensors = {id(e): e for e in examples.values() if isinstance(e, torch.Tensor)}
-        with faking(next(iter(tensors.values())), region.autocasts):
+        mode: Any = contextlib.nullcontext() if attempt.allows_fast_path else NoFastPath()
+        context: Any = faking(next(iter(tensors.values())), region.autocasts)
+        new_log = MetaLog if attempt.on_meta else OperatorLog
+        if attempt.on_meta:
+            context = torch.no_grad()
+        with context:
             # Aliases, so that work in place leaves Dynamo's own examples as they are.
-            aliases = {key: tensor.detach() for key, tensor in tensors.items()}
+            aliases = {
+                key: as_meta(tensor) if attempt.on_meta else tensor.detach()
+                for key, tensor in tensors.items()
+            }
             values: dict[fx.Node, Any] = {
                 node: self._constants.get(node.name, aliases.get(id(example), example))
                 for node, example in examples.items()
@@ -105,20 +128,24 @@ class Prover:
                 if id(real) not in fake_weights and weights.get(id(real)) in values:
                     fake_weights[id(real)] = values[weights[id(real)]]
                 elif id(real) not in fake_weights:
+                    device = "meta" if attempt.on_meta else real.device
                     fake_weights[id(real)] = torch.empty(
-                        real.shape, dtype=real.dtype, device=real.device
+                        real.shape, dtype=real.dtype, device=device
                     )
                 return fake_weights[id(real)]
 
             layer = copy_layer(region.layer, to_fake)
             args, kwargs = fx.map_arg(call, values.__getitem__)
             inputs = [*aliases.values(), *fake_weights.values()]
-            with mode, OperatorLog(inputs) as layer_log:
+            with mode, new_log(inputs) as layer_log:
                 result = layer.forward(*args, **kwargs)
-            with mode, OperatorLog(inputs) as nodes_log:
+            with mode, new_log(inputs) as nodes_log:
                 for node in region.nodes:
                     values[node] = _run(node, values)
         if layer_log.operators != nodes_log.operators:
+            return None
+        # A part of a tuple that has no node would stay in the graph as a meta tensor.
+        if attempt.on_meta and isinstance(result, tuple):
             return None
         parts = {}
         for position, node in enumerate(region.nodes):
@@ -126,6 +153,17 @@ class Prover:
                 if layer_log.number(part) == nodes_log.number(values[node]):
                     parts[position] = indices
         return Proof(result, parts)
+
+
+def _is_large_and_plain(region: Region) -> bool:
+    """Tell whether a layer is large, and runs only torch's code on plain tensors of fixed sizes."""
+    if len(region.nodes) < _NODES_OF_A_LARGE_LAYER or region.autocasts:
+        return False
+    operands = {operand for node in region.nodes for operand in node.all_input_nodes}
+    modules = list(region.layer.modules())
+    functions = [value for module in modules for value in vars(module).values() if callable(value)]
+    examples = map(example_of, operands.difference(region.nodes))
+    return all(map(static.from_torch, [*modules, *functions])) and all(map(fits_meta, examples))
 
 
 def _settings(module: nn.Module) -> list[tuple[str, object]]:

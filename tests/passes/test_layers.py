@@ -228,3 +228,11 @@ def test_an_encoder_layer_keeps_its_fused_kernel_under_aot_autograd(spy, stacked
         check(model, wrap(backend), torch.randn(2, 5, 16))
     fused = torch.ops.aten._transformer_encoder_layer_fwd.default
     assert spy.targets("call_function") == [fused] * (1 + stacked)
+
+
+def test_a_large_layer_folds_and_its_example_stays_on_its_device(spy):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
+    check(Calls(nn.TransformerEncoder(layer, 6)), wrap(spy, strict=True), torch.randn(5, 2, 4))
+    assert spy.layers == ["TransformerEncoder"]
+    (call,) = (node for node in spy.graphs[0].graph.nodes if node.op == "call_module")
+    assert call.meta["example_value"].device.type == "cpu"
