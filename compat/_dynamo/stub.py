@@ -130,6 +130,10 @@ class Stub:
         self.symbol_readers = [readers[s] for s in readers if s in self._guarded_symbols]
         if _count_guards(context) > guard_count or not self._guarded_symbols <= readers.keys():
             self.guards_only_symbols = False
+        if self.guards_only_symbols and not self._guarded_symbols:
+            # From torch 2.9 this spares a trial of the guards, of which the backend has added none.
+            # To time that trial Dynamo flushes the CPU's caches, which is a third of a stub's cost.
+            output.skip_guards_check = True
         return len(self._codes) - 1
 
     def _renew(
