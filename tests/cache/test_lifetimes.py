@@ -149,3 +149,23 @@ def test_weights_can_be_swapped_after_a_registered_backend(name):
         gc.collect()
         torch.utils.swap_tensors(model.layers[0].weight, nn.Parameter(torch.ones(4, 4)))
         check(model, wrap(name), X)
+
+
+@pytest.mark.parametrize("role", ["activation", "weight's hook"])
+def test_a_reset_frees_a_model_whose_method_the_graph_holds(role):
+    class Owner(Chain):
+        def __init__(self):
+            super().__init__(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+            if role == "activation":
+                self.layers[0].activation = self.twice
+            else:
+                self.layers[0].linear1.weight.register_hook(self.twice)
+
+        def twice(self, x):
+            return x * 2
+
+    check(model := Owner(), wrap("eager"), X)
+    references = [weakref.ref(model), weakref.ref(model.layers[0].linear1.weight)]
+    del model
+    torch.compiler.reset()
+    assert count_alive(references) == 0

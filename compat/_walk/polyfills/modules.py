@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from ..._base import static
@@ -13,6 +14,7 @@ from ..._base.paths import AccessPath, SliceKey, Step
 from ..._base.static import MISSING, inherits
 from ..._dynamo.examples import example_of
 from ..._dynamo.modules import has_hooks, layer_key
+from ..._dynamo.release import RELEASE
 from ..._layers.matching import LayerCall
 from ..._layers.proof import Arguments
 from ..._layers.regions import Region, region_between
@@ -52,6 +54,8 @@ def call(walk: Walk, module: Object, /, *args: Value, **kwargs: Value) -> Value:
     parts = walk.trace.matcher.result_of(layer_call)
     if isinstance(parts, tuple):
         return tensors.from_result(parts, parts)
+    if parts is None and not RELEASE.numbers_calls and isinstance(example_of(node), torch.Tensor):
+        return Tensor(example=example_of(node))  # The last node may belong to a second call.
     return tensors.from_node(parts if isinstance(parts, fx.Node) else node)
 
 
