@@ -81,7 +81,9 @@ def test_the_operands_are_as_written_and_the_result_is_a_tensor(spy):
     (node,) = (n for n in spy.graphs[0].graph.nodes if "autograd_function_apply" in n.name)
     operands = [getattr(arg, "target", arg) for arg in node.args[2:]]
     assert operands == ["L_x_", "text", "L_y_", "cos", None]
-    assert [user.target.__name__ for user in node.users] == ["mul"]
+    # On 2.11 the node also returns the function's intermediate tensors.
+    expected_user = "getitem" if TORCH == (2, 11) else "mul"
+    assert [user.target.__name__ for user in node.users] == [expected_user]
 
 
 def test_the_report_names_the_keywords_that_must_stay():

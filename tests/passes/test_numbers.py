@@ -30,7 +30,8 @@ def test_each_value_compiles_once(spy, dynamic):
     for s in (1.5, 2.5, 3.5, 2.5, 1.5):
         check(scale, wrap(spy), torch.ones(1), s, dynamic=dynamic)
     # Dynamo's trace for any value takes over from a first one that has 1.5 built in.
-    has_both_traces = TORCH >= (2, 10) or (dynamic is None and TORCH >= (2, 6))
+    starts_with_any_value = dynamic and TORCH in ((2, 8), (2, 9))
+    has_both_traces = TORCH >= (2, 6) and not starts_with_any_value
     assert len(spy.graphs) == 3 + has_both_traces
     assert spy.calls == 5
     _, product, _ = spy.graphs[2].graph.nodes
