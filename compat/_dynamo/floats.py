@@ -89,7 +89,12 @@ def hiding_constants(gm: fx.GraphModule) -> Iterator[None]:
     inputs = {float_symbol(example_of(node)) for node in placeholders(gm.graph)}
     context: Any = TracingContext.try_get()
     symbols = context.fake_mode.shape_env.var_to_range if context else ()
-    hidden = {str(s) for s in symbols if not s.is_integer and s not in inputs} - _listed()
+    constants = [symbol for symbol in symbols if not symbol.is_integer and symbol not in inputs]
+    hidden: set[object] = set(map(str, constants))
+    if RELEASE.lists_float_sources:
+        sources = context.fake_mode.shape_env.var_to_sources if context else {}
+        hidden = {source for symbol in constants for source in sources.get(symbol, ())}
+    hidden -= _listed()
     _listed().update(hidden)
     try:
         yield

@@ -19,6 +19,8 @@ class Release(NamedTuple):
     specialises_floats: bool = False
     # An entry of Dynamo's cache points at its backend without keeping it alive.
     borrows_backends: bool = False
+    # The floats to specialise are listed by their sources, and not by their symbols' names.
+    lists_float_sources: bool = False
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
@@ -26,7 +28,8 @@ _RELEASES = {
     (0, 0): Release(is_reference=True, keeps_weights=True, numbers_calls=False),
     (2, 4): Release(keeps_weights=True, numbers_calls=False, borrows_backends=True),
     (2, 5): Release(numbers_calls=False, borrows_backends=True),
-    (2, 6): Release(borrows_backends=True),
+    (2, 6): Release(borrows_backends=True, lists_float_sources=True),
+    (2, 7): Release(borrows_backends=True),
     (2, 9): Release(),
     (2, 10): Release(specialises_floats=True),
 }
