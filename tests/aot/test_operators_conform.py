@@ -23,6 +23,8 @@ KNOWN = {
     "shrinks": ALL,
     "triangles": {"backward", "work"},
 }
+# On torch 2.7 their backward graphs run the fused attention again.
+REPEATS_ATTENTION = {("attention_masked", "plain"), ("decoder", "plain")}
 
 
 @pytest.mark.slow
@@ -31,4 +33,8 @@ KNOWN = {
 def test_program(name, way):
     if TORCH == (2, 3) and f"{name}/{way}" not in aten_conformance.recorded():
         pytest.skip("torch 2.3.1 itself computes wrong gradients here")
-    assert aten_conformance.misses(name, way) <= KNOWN.get(name, set())
+    missed = aten_conformance.misses(name, way)
+    if TORCH == (2, 7) and (name, way) in REPEATS_ATTENTION:
+        assert missed == {"operators", "work"}
+    else:
+        assert missed <= KNOWN.get(name, set())
