@@ -90,10 +90,11 @@ def hiding_constants(gm: fx.GraphModule) -> Iterator[None]:
     context: Any = TracingContext.try_get()
     symbols = context.fake_mode.shape_env.var_to_range if context else ()
     constants = [symbol for symbol in symbols if not symbol.is_integer and symbol not in inputs]
-    hidden: set[object] = set(map(str, constants))
     if RELEASE.lists_float_sources:
         sources = context.fake_mode.shape_env.var_to_sources if context else {}
         hidden = {source for symbol in constants for source in sources.get(symbol, ())}
+    else:
+        hidden = set(map(str, constants))
     hidden -= _listed()
     _listed().update(hidden)
     try:

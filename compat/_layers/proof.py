@@ -108,10 +108,11 @@ class Prover:
         examples = {node: example_of(node) for node in operands if node not in inside}
         tensors = {id(e): e for e in examples.values() if isinstance(e, torch.Tensor)}
         mode: Any = contextlib.nullcontext() if attempt.allows_fast_path else NoFastPath()
-        context: Any = faking(next(iter(tensors.values())), region.autocasts)
         new_log = MetaLog if attempt.on_meta else OperatorLog
         if attempt.on_meta:
-            context = torch.no_grad()
+            context: Any = torch.no_grad()
+        else:
+            context = faking(next(iter(tensors.values())), region.autocasts)
         with context:
             # Aliases, so that work in place leaves Dynamo's own examples as they are.
             aliases = {
