@@ -22,13 +22,9 @@ def watch() -> Iterator[Report]:
 
     Dynamo's caches are reset first, so that what has been compiled before is seen too.
     """
-    from ._recording.watching import Seen, watching
+    from ._recording.watching import reporting
 
-    def add(seen: Seen) -> None:
-        vars(report)["graphs"] += (seen.report,)
-
-    report = Report(())
-    with watching(add):
+    with reporting() as report:
         yield report
 
 
@@ -40,7 +36,7 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     """
     import torch
 
-    from ._dynamo.backends import is_compiled
+    from ._dynamo.registry import is_compiled
     from .backend import wrap
     from .errors import BackendError
 

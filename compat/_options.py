@@ -32,9 +32,10 @@ class Options:
     sizes: Sizes = "inputs"
     accept: tuple[str, ...] = ()
     spell_out: bool = False
+    watch_weights: bool = True
 
     def __post_init__(self) -> None:
-        flags = dict.fromkeys(("strict", "isolate", "spell_out"), (False, True))
+        flags = dict.fromkeys(("strict", "isolate", "spell_out", "watch_weights"), (False, True))
         choices = {
             "order": get_args(Order),
             "weights": get_args(Weights),

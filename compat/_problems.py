@@ -17,6 +17,8 @@ ProblemName = Literal[
     "replaced-weight",
     "resized-weight",
     "foreign-weights",
+    "lifted-inputs",
+    "changing-weights",
     "changing-integer",
     "changing-float",
     "no-backend",
@@ -25,32 +27,32 @@ ProblemName = Literal[
     "wrapped-compiler",
     "internal-fault",
 ]
+# With these, a backend that takes its inputs or outputs by position could compute wrong numbers.
+_CHANGE_POSITIONS: tuple[ProblemName, ...] = (
+    "uncertain-order",
+    "uncertain-outputs",
+    "missing-input",
+    "replaced-weight",
+    "resized-weight",
+    "foreign-weights",
+    "lifted-inputs",
+    "changing-integer",
+    "compiled-autograd",
+)
 
 
 class Problem(NamedTuple):
-    """One departure, which becomes a warning, or an error under `strict=True`."""
+    """One difference from torch 2.3, which becomes a warning, or an error under `strict=True`."""
 
     name: ProblemName
     text: str
     # The place in the user's code, if it is known.
     code: CodeType | None = None
     line: int = 0
-    # False where 1.0.0 let such a program pass under `strict=True`. It then only warns.
-    is_strict: bool = True
+    # If compat itself has failed: the exception's type and message.
+    fault: str = ""
 
-
-def how_to_accept(name: ProblemName) -> str:
-    """Return the end of a message, which gives the problem's name."""
-    return f"[{name}] To let this pass, use wrap(..., accept=[{name!r}])."
-
-
-def our_fault(what: str, error: BaseException | None, is_strict: bool = True) -> Problem:
-    """Return the problem for an exception in compat's own code."""
-    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-    return Problem(
-        "internal-fault",
-        f"compat failed to restore {what} ({cause}). Results are still right. This is a fault in "
-        "dynamo-compat: please report it with this message, the output of `python -m compat`, "
-        "and the traceback that the `compat` logger gives at level DEBUG",
-        is_strict=is_strict,
-    )
+    @property
+    def changes_positions(self) -> bool:
+        """Tell whether the graph's inputs or outputs may be elsewhere than on torch 2.3."""
+        return self.name in _CHANGE_POSITIONS

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
+import unittest
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -91,18 +92,24 @@ class _Check:
 
     def __init__(self, block: contextlib.AbstractContextManager[None]) -> None:
         self._block, self._stack = block, contextlib.ExitStack()
+        self._error: Exception | None = None
         self.has_failed = False
 
     def start(self) -> None:
-        self._stack.enter_context(self._block)
+        try:
+            self._stack.enter_context(self._block)
+        except Exception as error:  # The test may yet skip itself, and then needs no recording.
+            self._error = error
 
     def finish(self) -> None:
-        """Record or verify, unless the test has failed."""
+        """Record or verify, unless the test has failed or skipped itself."""
         __tracebackhide__ = True
-        if not self.has_failed:
-            self._stack.close()
-        else:
+        if self.has_failed:
             self._stack.__exit__(RuntimeError, RuntimeError("the test has failed"), None)
+        elif self._error:
+            raise self._error
+        else:
+            self._stack.close()
 
 
 _checks: dict[object, _Check] = {}
@@ -124,7 +131,12 @@ def pytest_runtest_makereport(item: pytest.Item, call: Any) -> None:
     check = _checks.get(item)
     if check is None or call.when != "call":
         return
-    if call.excinfo is not None:
+    is_subtest = item in _running
+    if call.excinfo is not None and not (is_subtest and _is_skip(call.excinfo.value)):
         check.has_failed = True
-    if item not in _running:  # Otherwise this is the report of a subtest.
+    if not is_subtest:
         call.excinfo = type(call).from_call(check.finish, "call").excinfo or call.excinfo
+
+
+def _is_skip(error: BaseException) -> bool:
+    return isinstance(error, (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest))

@@ -5,8 +5,9 @@ Pickled wrappers name these classes, so they stay here, and a new field needs a 
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -51,7 +52,12 @@ class Received:
     # "dynamo", or for an ATen graph of `compat.aot` "forward", "backward" or "inference".
     stage: str = "dynamo"
 
-    @property
+    @functools.cached_property
+    def paths(self) -> frozenset[str]:
+        """Return the comparable path of each input."""
+        return frozenset(comparable_path(item.path) for _, item in self.inputs)
+
+    @functools.cached_property
     def identity(self) -> tuple[str, frozenset[str]]:
         """Return what is the same for every order, release and specialisation of a graph."""
         paths = tensor_paths(item for _, item in self.inputs)
@@ -64,8 +70,18 @@ def tensor_paths(inputs: Iterable[Input]) -> frozenset[str]:
 
 
 def comparable_path(path: str) -> str:
-    """Return one spelling for the paths that format 1 had two of.
+    """Return one spelling for a model's output, which format 1 wrote as `.x` or as `['x']`."""
+    return re.sub(r"\['(\w+)'\]", r".\1", path)
 
-    It wrote a model's output as `.logits` or `['logits']`, and any tuple key as `'tuple'`.
+
+def spelled_as_in(recorded: Collection[str], path: str) -> str:
+    """Return the path as a recording with these comparable paths has it.
+
+    Up to version 1.2.0, a key that is no literal went by its type, as in `d['dtype']`. In format 1
+    a tuple did too. Two inputs may then have one path.
     """
-    return re.sub(r"\['(\w+)'\]", r".\1", re.sub(r"\[\(.*?\)\]", "['tuple']", path))
+    by_type = re.sub(r"\[<(\w+) [^\]]*\]", r"['\1']", re.sub(r" #\d+$", "", path))
+    by_type = re.sub(r"\[torch\.\w+\]", "['dtype']", by_type)
+    by_type = re.sub(r"\[\([^\]]*(torch\.|device\()[^\]]*\)\]", "['tuple']", by_type)
+    spellings = path, by_type, re.sub(r"\[\(.*?\)\]", "['tuple']", by_type)
+    return next((text for text in spellings if comparable_path(text) in recorded), path)

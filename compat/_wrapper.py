@@ -19,7 +19,7 @@ import wrapt
 
 from ._base import static
 from ._compile import Compiler
-from ._dynamo import backends
+from ._dynamo import registry
 from ._options import Options
 from .errors import BackendError, OptionError
 
@@ -38,14 +38,14 @@ class Backend:
 
     def __init__(self, backend: Any, options: Options) -> None:
         self.__wrapped__, self._options = backend, options
-        self._compiler = Compiler(options)
+        self._compiler = Compiler(backend, options)
         self._intercepted = wrapt.FunctionWrapper(backend, self._compiler)
         self.__name__ = getattr(backend, "__name__", type(backend).__name__)
         self.__qualname__ = getattr(backend, "__qualname__", self.__name__)
-        for name in ("__module__", "__doc__", *backends.HOOKS):
+        for name in ("__module__", "__doc__", *registry.HOOKS):
             if hasattr(backend, name):
                 setattr(self, name, getattr(backend, name))
-        for name in backends.INSTANCE_HOOKS:
+        for name in registry.INSTANCE_HOOKS:
             if name in static.instance_dict(backend):
                 setattr(self, name, getattr(backend, name))
 
@@ -77,7 +77,7 @@ class Backend:
 
     def __deepcopy__(self, memo: dict[int, object]) -> Backend:
         """Copy only a backend that has state, since an unequal copy compiles again."""
-        if self._reference or backends.is_stateless(self.__wrapped__) or self._is_importable():
+        if self._reference or registry.is_stateless(self.__wrapped__) or self._is_importable():
             return self
         return wrapper_for(copy.deepcopy(self.__wrapped__, memo), self._options)
 
@@ -119,9 +119,9 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
 
 def resolve(name: str) -> object:
     """Return the backend with this registered name or import path."""
-    known = backends.registered_names()
+    known = registry.registered_names()
     if name in known:
-        return backends.registered(name)
+        return registry.registered(name)
     if ":" not in name:
         near = difflib.get_close_matches(name, known)
         hint = (

@@ -7,19 +7,19 @@ Import these names from here in the place of torch's, and `wrap` the backend tha
 
 from __future__ import annotations
 
-import copy
+import functools
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import fx, nn
 
-from ._aot import calls, decompositions, joint, partition, spellings, splits
-from ._aot.lowering import Compiler, Lowering
-from ._backend_call import describe_lowering
-from ._dynamo import aten
-from ._dynamo.aten import Partitioned, Table, make_boxed_func
-from ._dynamo.backends import Code
-from ._dynamo.release import RELEASE
+from ._aot import members, partitioners, returned_graphs
+from ._aot.fallback import attempt, lower, partition
+from ._aot.lowering import Compiler, Partitioner
+from ._base.code import Code, make_boxed_func
+from ._dynamo.aot_autograd import MODULE_OF, Partitioned, torch_function
+from ._dynamo.aten import Operator, Table
 from .errors import BackendError
 
 __all__ = [
@@ -30,155 +30,200 @@ __all__ = [
     "default_partition",
     "get_decompositions",
     "make_boxed_func",
+    "make_fx",
     "min_cut_rematerialization_partition",
     "translate",
 ]
 
 
 def default_partition(
-    joint_module: fx.GraphModule, _joint_inputs: Any, *, num_fwd_outputs: int, **later_keywords: Any
+    joint_module: fx.GraphModule,
+    _joint_inputs: object,
+    *,
+    num_fwd_outputs: int,
+    **later_keywords: object,
 ) -> Partitioned:
     """Split a joint graph so that the backward graph computes nothing a second time."""
-    if aten.has_checkpoints(joint_module):
-        return min_cut_rematerialization_partition(
-            joint_module, _joint_inputs, num_fwd_outputs=num_fwd_outputs, **later_keywords
-        )
-    if RELEASE.is_reference or aten.has_placement_rules(joint_module):
-        return aten.torch_default_partition(  # type: ignore[no-any-return]
-            joint_module, _joint_inputs, num_fwd_outputs=num_fwd_outputs, **later_keywords
-        )
-    saved = partition.saved_by_default(joint_module.graph, num_fwd_outputs)
-    return aten.split_joint(joint_module, saved, num_fwd_outputs)
+    keywords = {"num_fwd_outputs": num_fwd_outputs, **later_keywords}
+    return partition(
+        partitioners.default, "default_partition", joint_module, _joint_inputs, keywords
+    )
 
 
 def min_cut_rematerialization_partition(
     joint_module: fx.GraphModule,
-    _joint_inputs: Any,
+    _joint_inputs: object,
     compiler: str = "inductor",
     recomputable_ops: Collection[object] | None = None,
     *,
     num_fwd_outputs: int,
-    **later_keywords: Any,
+    **later_keywords: object,
 ) -> Partitioned:
     """Split a joint graph so that little is saved, by computing cheap operators a second time."""
-    is_special = aten.has_checkpoints(joint_module) or aten.has_placement_rules(joint_module)
-    if RELEASE.is_reference or is_special:
-        keywords = {"num_fwd_outputs": num_fwd_outputs, "recomputable_ops": recomputable_ops}
-        keywords = aten.accepted_keywords(aten.torch_min_cut_partition, keywords | later_keywords)
-        return aten.torch_min_cut_partition(joint_module, _joint_inputs, compiler, **keywords)  # type: ignore[no-any-return]
-    joint_module.graph.eliminate_dead_code()
-    if aten.merges_equal_nodes():
-        joint.merge_equal_nodes(joint_module, num_fwd_outputs)
-    saved = partition.saved_by_min_cut(
-        joint_module.graph, num_fwd_outputs, compiler, recomputable_ops
+    keywords = {
+        "compiler": compiler,
+        "recomputable_ops": recomputable_ops,
+        "num_fwd_outputs": num_fwd_outputs,
+    }
+    name = "min_cut_rematerialization_partition"
+    return partition(
+        partitioners.min_cut, name, joint_module, _joint_inputs, keywords | later_keywords
     )
-    return aten.split_joint(joint_module, saved, num_fwd_outputs)
 
 
-def core_aten_decompositions() -> dict[Any, Callable[..., Any]]:
+def core_aten_decompositions() -> dict[Operator, Code]:
     """Return a new table with the members of 2.3's core table, which lead to 2.3's operators."""
-    if RELEASE.is_reference:
-        return dict(aten.torch_core_decompositions())
-    return decompositions.core_table()
+    table = attempt("read torch's decompositions", "The table is empty", members.core_table)
+    return table or {}
 
 
 def get_decompositions(
-    aten_ops: Sequence[Any], type: str = "post_autograd"
-) -> dict[Any, Callable[..., Any]]:
-    """Return a table for these operators, with decompositions that lead to 2.3's operators."""
-    table = dict(aten.torch_get_decompositions(aten_ops, type))
-    if RELEASE.is_reference or type != "post_autograd":
-        return table
-    return decompositions.with_old_bodies(table, aten_ops)
+    aten_ops: Sequence[object], type: str = "post_autograd"
+) -> dict[Operator, Code]:
+    """Return the table that 2.3 gave for these operators, with bodies that lead to its operators."""
+    look_up = functools.partial(members.requested_table, list(aten_ops), type)
+    return attempt("read torch's decompositions", "The table is empty", look_up) or {}
 
 
-def aot_autograd(**kwargs: Any) -> Code:
+class _AotAutograd:
+    """The backend that `aot_autograd` returns. It can be pickled if its compilers can."""
+
+    def __init__(self, kwargs: dict[str, Any]) -> None:
+        self.__name__, self.kwargs = "compiler_fn", kwargs
+        if hasattr(kwargs["fw_compiler"], "_dynamo_backend_init"):
+            self._dynamo_backend_init = kwargs["fw_compiler"]._dynamo_backend_init
+
+    def __call__(
+        self, gm: fx.GraphModule, example_inputs: Sequence[object], **options: object
+    ) -> Code:
+        def call(aot_autograd: Code, module: nn.Module, keywords: dict[str, Any]) -> Code:
+            code: Code = aot_autograd(**keywords)(module, example_inputs, **options)
+            return code
+
+        return lower("aot_autograd", call, gm, len(example_inputs), _completed(self.kwargs))
+
+    def __deepcopy__(self, memo: object) -> _AotAutograd:
+        """Return the backend itself, as on torch 2.3. A copy would make Dynamo compile again."""
+        return self
+
+
+def aot_autograd(**kwargs: object) -> Code:
     """Return a backend that lowers each graph. The keywords are `aot_module_simplified`'s."""
     if not callable(kwargs.get("fw_compiler")):
         raise BackendError(
             f"aot_autograd got fw_compiler={kwargs.get('fw_compiler')!r}. Pass a function such as "
             "`def fw_compiler(gm, example_inputs)`."
         )
-
-    def compiler_fn(gm: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Code:
-        lowered, keywords = _prepare(gm, example_inputs, **kwargs)
-        return aten.torch_aot_autograd(**keywords)(lowered, example_inputs, **options)  # type: ignore[no-any-return]
-
-    if hasattr(kwargs["fw_compiler"], "_dynamo_backend_init"):
-        vars(compiler_fn)["_dynamo_backend_init"] = kwargs["fw_compiler"]._dynamo_backend_init
-    return compiler_fn
+    return _AotAutograd(kwargs)
 
 
 def aot_module_simplified(
     mod: nn.Module,
-    args: Sequence[Any],
+    args: Sequence[object],
     fw_compiler: Compiler,
     bw_compiler: Compiler | None = None,
-    partition_fn: Callable[..., Partitioned] = default_partition,
+    partition_fn: Partitioner = default_partition,
     decompositions: Table | None = None,
     keep_inference_input_mutations: bool = False,
     inference_compiler: Compiler | None = None,
 ) -> Code:
     """Lower a module to ATen graphs, have the compilers compile them, and return the callable."""
-    lowered, keywords = _prepare(
-        mod,
-        args,
-        fw_compiler,
-        bw_compiler,
-        inference_compiler,
-        partition_fn,
-        decompositions,
-        keep_inference_input_mutations=keep_inference_input_mutations,
-    )
-    return aten.torch_aot_module_simplified(lowered, args, **keywords)  # type: ignore[no-any-return]
+    keywords = {
+        "fw_compiler": fw_compiler,
+        "bw_compiler": bw_compiler,
+        "partition_fn": partition_fn,
+        "decompositions": decompositions,
+        "keep_inference_input_mutations": keep_inference_input_mutations,
+        "inference_compiler": inference_compiler,
+    }
+
+    def call(simplified: Code, module: nn.Module, keywords: dict[str, Any]) -> Code:
+        code: Code = simplified(module, args, **keywords)
+        return code
+
+    return lower("aot_module_simplified", call, mod, len(args), _completed(keywords))
 
 
-def _prepare(
-    module: nn.Module,
-    args: Sequence[Any],
-    fw_compiler: Compiler,
-    bw_compiler: Compiler | None = None,
-    inference_compiler: Compiler | None = None,
-    partition_fn: Callable[..., Partitioned] = default_partition,
-    decompositions: Table | Callable[[], Table] | None = None,
-    **other_keywords: Any,
-) -> tuple[nn.Module, dict[str, Any]]:
-    """Return the module and the keywords to give AOTAutograd."""
-    # A backend may still import these two from torch.
-    if partition_fn is aten.torch_default_partition:
-        partition_fn = default_partition
-    elif partition_fn is aten.torch_min_cut_partition:
-        partition_fn = min_cut_rematerialization_partition
-    table = decompositions() if callable(decompositions) else decompositions
-    source = describe_lowering(module, len(args))
-    compilers = fw_compiler, bw_compiler, inference_compiler
-    lowering = Lowering(source, *compilers, partition_fn, table, splits.pieces_of(module))
-    return calls.with_old_calls(module), other_keywords | lowering.options
+def _completed(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return AOTAutograd's keywords with their defaults, and with compat's partitioners."""
+    table, compiler = keywords.get("decompositions"), keywords["fw_compiler"]
+    return keywords | {
+        "bw_compiler": keywords.get("bw_compiler") or compiler,
+        "inference_compiler": keywords.get("inference_compiler") or compiler,
+        "partition_fn": _own_partitioner(keywords.get("partition_fn") or default_partition),
+        "decompositions": table() if callable(table) else table,
+    }
+
+
+def _own_partitioner(function: Partitioner) -> Partitioner:
+    """Return compat's version of a partitioner of torch's, or of a `partial` of one."""
+    if isinstance(function, functools.partial):
+        return functools.partial(
+            _own_partitioner(function.func), *function.args, **function.keywords
+        )
+    for own in (default_partition, min_cut_rematerialization_partition):
+        module = sys.modules.get(MODULE_OF[own.__name__])
+        if function is getattr(module, own.__name__, None):
+            return own
+    return function
 
 
 def aot_export_joint_simple(
-    func: Callable[..., Any],
-    args: Sequence[Any],
+    func: Code,
+    args: Sequence[object],
     *,
     trace_joint: bool,
     num_params_buffers: int = 0,
     decompositions: Table | None = None,
 ) -> fx.GraphModule:
     """Return the function's ATen graph, with its backward pass if `trace_joint`."""
-    gm: fx.GraphModule = aten.torch_aot_export_joint_simple(
-        calls.with_old_calls(func),
-        args,
-        trace_joint=trace_joint,
-        num_params_buffers=num_params_buffers,
-        decompositions=_table_for_tracing(decompositions),
+
+    def export(function: Code, table: Table | None) -> fx.GraphModule:
+        gm: fx.GraphModule = torch_function("aot_export_joint_simple")(
+            function,
+            args,
+            trace_joint=trace_joint,
+            num_params_buffers=num_params_buffers,
+            decompositions=table,
+        )
+        return gm
+
+    return returned_graphs.trace(export, func, decompositions)
+
+
+def make_fx(
+    f: Code,
+    decomposition_table: Table | None = None,
+    tracing_mode: str = "real",
+    _allow_non_fake_inputs: bool = False,
+    *,
+    pre_dispatch: bool = False,
+    record_module_stack: bool = False,
+    _allow_fake_constant: bool = False,
+    _error_on_data_dependent_ops: bool = True,
+) -> Callable[..., fx.GraphModule]:
+    """Return a function that traces `f` on its arguments, and gives a graph in 2.3's operators."""
+    torch_make_fx = functools.partial(
+        torch_function("make_fx"),
+        tracing_mode=tracing_mode,
+        _allow_non_fake_inputs=_allow_non_fake_inputs,
+        pre_dispatch=pre_dispatch,
+        record_module_stack=record_module_stack,
+        _allow_fake_constant=_allow_fake_constant,
+        _error_on_data_dependent_ops=_error_on_data_dependent_ops,
     )
-    if not RELEASE.is_reference:
-        spellings.respell(gm, decompositions or {}, retraces=True)
-    return gm
+    if pre_dispatch:  # Such a graph is above the level at which compat translates.
+        return torch_make_fx(f, decomposition_table)  # type: ignore[no-any-return]
 
+    def traced(*args: object) -> fx.GraphModule:
+        return returned_graphs.trace(
+            lambda function, table: torch_make_fx(function, table)(*args),
+            f,
+            decomposition_table,
+            is_make_fx=True,
+        )
 
-def _table_for_tracing(table: Table | None) -> Table | None:
-    return table if RELEASE.is_reference else decompositions.for_tracing(table or {})
+    return traced
 
 
 def translate(gm: fx.GraphModule) -> fx.GraphModule:
@@ -188,9 +233,4 @@ def translate(gm: fx.GraphModule) -> fx.GraphModule:
             f"translate() got a {type(gm).__name__}. Pass a GraphModule, such as the result of "
             "make_fx, or of an exported program's module()."
         )
-    if RELEASE.is_reference:
-        return gm
-    result = fx.GraphModule(gm, copy.deepcopy(gm.graph))
-    result.meta.update(gm.meta)
-    spellings.respell(result, {}, retraces=True)
-    return result
+    return returned_graphs.translated(gm)

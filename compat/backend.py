@@ -41,6 +41,7 @@ def wrap(
     isolate: bool = ...,
     accept: Iterable[str] | str = ...,
     spell_out: bool = ...,
+    watch_weights: bool = ...,
 ) -> Backend: ...
 
 
@@ -56,6 +57,7 @@ def wrap(
     isolate: bool = ...,
     accept: Iterable[str] | str = ...,
     spell_out: bool = ...,
+    watch_weights: bool = ...,
 ) -> Callable[[Callable[..., object]], Backend]: ...
 
 
@@ -71,6 +73,7 @@ def wrap(
     isolate: bool = False,
     accept: Iterable[str] | str = (),
     spell_out: bool = False,
+    watch_weights: bool = True,
 ) -> Any:
     """Wrap a backend, so that it receives torch 2.3's arguments. Also a decorator.
 
@@ -87,10 +90,21 @@ def wrap(
             FakeTensorMode.
         accept: the names of warnings to let pass, also under `strict`.
         spell_out: write RMS norms and grouped-query attention in operators that 2.3 had.
+        watch_weights: compile again when weights that the backend has copied are updated. Pass
+            False if it reads the model's own tensors, or if the weights never change.
     """
     recorded = () if pins is None else read_pins(pins)
     options = Options(
-        order, weights, floats, recorded, strict, isolate, sizes, accepted_names(accept), spell_out
+        order,
+        weights,
+        floats,
+        recorded,
+        strict,
+        isolate,
+        sizes,
+        accepted_names(accept),
+        spell_out,
+        watch_weights,
     )
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)

@@ -9,9 +9,13 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ._recording import comparing, failure, file
 from .errors import OptionError, RecordingError
+
+if TYPE_CHECKING:
+    from ._recording.watching import Seen
 
 __all__ = ["record", "verify"]
 
@@ -25,15 +29,15 @@ _NOTHING = (
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write what wrapped backends receive in the block. If the block fails, the file is kept."""
     from ._dynamo.release import VERSION
-    from ._recording.watching import Seen, watching
+    from ._recording.watching import watching
 
     target = file.location(path).absolute()
     seen: list[Seen] = []
     with watching(seen.append):
         yield
-    if not seen:
-        raise RecordingError(f"{target} was not written, because {_NOTHING}.")
-    file.write(target, file.Recording(tuple(item.graph for item in seen), VERSION))
+    if obstacle := _obstacle(seen):
+        raise RecordingError(f"{target} was not written, because {obstacle}.")
+    file.write(target, file.Recording(tuple(item.graph for item in seen if item.graph), VERSION))
 
 
 @contextlib.contextmanager
@@ -44,7 +48,8 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     """
     __tracebackhide__ = True
     from ._dynamo.release import VERSION
-    from ._recording.watching import Seen, watching
+    from ._recording.accepting import check_names
+    from ._recording.watching import watching
 
     accepted = (
         list(accept) if isinstance(accept, Iterable) and not isinstance(accept, str) else [accept]
@@ -54,13 +59,21 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
             f"accept={accept!r} must list names, such as ['weights', 'torch.sym_sum']."
         )
     recording = file.read(path)
+    check_names(accepted, recording.graphs)
     seen: list[Seen] = []
     with watching(seen.append):
         yield
-    if not seen:
-        raise AssertionError(f"{Path(path)} cannot be verified, because {_NOTHING}.")
-    if not recording.has_aten_graphs:
-        seen = [item for item in seen if item.graph.stage == "dynamo"]
-    if findings := comparing.compare(recording.graphs, [item.graph for item in seen], accepted):
-        places = {item.graph: item.places for item in seen}
+    if obstacle := _obstacle(seen):
+        raise AssertionError(f"{Path(path)} cannot be verified, because {obstacle}.")
+    places = {item.graph: item.places for item in seen if item.graph}
+    graphs = [graph for graph in places if recording.has_aten_graphs or graph.stage == "dynamo"]
+    if findings := comparing.compare(recording.graphs, graphs, accepted):
         raise AssertionError(failure.message(findings, recording, places, str(path), VERSION))
+
+
+def _obstacle(seen: list[Seen]) -> str | None:
+    """Return why these are not all the graphs that backends should have received, or None."""
+    for item in seen:
+        if item.graph is None:
+            return f"of a graph of {item.report.function}: {'. '.join(item.report.notes)}"
+    return None if seen else _NOTHING

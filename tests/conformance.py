@@ -28,7 +28,7 @@ from torch.utils._pytree import tree_leaves
 HERE = Path(__file__).parent
 RECORDINGS = HERE / "recordings"
 SUITES = ["functions", "constructs", "realistic", "dynamic", "modules", "layers", "generated-0-60"]
-SUITES += ["idioms", "nets-0-40", "effects", "stores-0-40"]
+SUITES += ["idioms", "nets-0-40", "effects", "stores-0-40", "ordinary"]
 # These need transformers, timm, diffusers, MONAI and kornia.
 PUBLISHED = ["models", "libraries", "architectures"]
 GENERATORS = {"generated": "generate", "nets": "nets", "stores": "stores"}

@@ -11,8 +11,28 @@ import compat
 PACKAGE = Path(compat.__file__).parent
 # Each part may import only those after it. docs/contributing.md has the same list.
 PARTS = ["__main__", "__init__", "testing", "aot", "backend", "_pytest", "_wrapper", "_compile"]
-PARTS += ["_aot", "_cache", "_backend_call", "_recording", "_plan", "_passes", "_analysis", "_walk"]
-PARTS += ["_layers", "_rewrite", "_dynamo", "_options", "_problems", "_records", "_base", "errors"]
+PARTS += [
+    "_aot",
+    "_cache",
+    "_backend_call",
+    "_reporter",
+    "_recording",
+    "_plan",
+    "_passes",
+    "_analysis",
+    "_walk",
+]
+PARTS += [
+    "_layers",
+    "_rewrite",
+    "_dynamo",
+    "_faults",
+    "_options",
+    "_problems",
+    "_records",
+    "_base",
+    "errors",
+]
 FILES = {
     ".".join(["compat", *path.relative_to(PACKAGE).with_suffix("").parts]): path
     for path in PACKAGE.rglob("*.py")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -49,17 +50,23 @@ def analyse(gm: fx.GraphModule) -> Analysis:
         sizes = place_sizes((k for k in order if k not in static_keys), inputs, dimensions).sizes
 
     declaration = Declaration(frame)
+    texts = _distinct_paths(
+        {
+            given: _path_text(given, sizes.get(given), paths, locate, declaration)
+            for given in inputs
+        },
+        order,
+    )
     analysed = {}
     for given in inputs:
         path, size = paths.get(given.key), sizes.get(given)
         is_owned = _is_owned(given, walked)
-        text = _path_text(given, size, paths, locate, declaration)
         analysed[given] = AnalysedInput(
             **vars(given),
             path=path,
             is_owned=is_owned,
             is_replaced=is_owned and walked is not None and _is_replaced(given, walked.walk),
-            record=Input(_kind(given, path, is_owned, declaration), text),
+            record=Input(_kind(given, path, is_owned, declaration), texts[given]),
             size_name=size.name if size else None,
         )
     records_by_use = [analysed[given].record for given in by_use]
@@ -177,6 +184,16 @@ def _path_text(
             kind, axis = size.dimension.kind, size.dimension.axis
         path = size_path(tensor and declaration.declared_path(tensor), kind, axis)
     return str(declaration.declared_path(path)) if path else graph_input.node.name
+
+
+def _distinct_paths(texts: Mapping[GraphInput, str], order: list[Key]) -> dict[GraphInput, str]:
+    """Return the paths with a number on each repeat, as for two keys that are written alike."""
+    ranks, counts, distinct = {key: rank for rank, key in enumerate(order)}, Counter[str](), {}
+    for given in sorted(texts, key=lambda given: ranks.get(given.key, len(ranks))):
+        counts[text := texts[given]] += 1
+        is_repeat = counts[text] > 1 and given.role != "size"
+        distinct[given] = f"{text} #{counts[text]}" if is_repeat else text
+    return distinct
 
 
 def _traced_function(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import types
 from typing import NamedTuple
 
 from torch import nn
 
 from .._base import static
-from .._base.paths import AccessPath, local_path
+from .._base.paths import AccessPath, ObjectKey, local_path
 from .._dynamo.frame import Frame, has_source_file
 
 
@@ -119,6 +120,8 @@ class Declaration:
                 key: _Member(n, value) for n, (key, value) in enumerate(items)
             }
         members, key = self._members[path.base], path.plain_key
+        if type(key) is ObjectKey:
+            return next(itertools.islice(members.values(), key.position, None), _Member(0, None))
         return members.get(key) or members.get(str(key), _Member(0, None))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from .._dynamo import aten
+from .rewriting import Context, Outcome, decompose_if_requested, inherited_meta
 
 ops = torch.ops.aten
 
@@ -19,12 +20,12 @@ ops = torch.ops.aten
 class _Part(NamedTuple):
     """How to take a written argument from its base, and how to put its new value back."""
 
-    take: Any
-    put_back: Any
-    args: tuple[Any, ...]
+    take: aten.Operator
+    put_back: aten.Operator
+    args: tuple[fx.node.Argument, ...]
 
 
-def to_first_version(node: fx.Node) -> bool:
+def to_first_version(node: fx.Node, context: Context) -> Outcome:
     """Rewrite the node, unless written arguments share a base or come in a list."""
     keywords: dict[str, Any] = dict(node.kwargs)
     bases, arguments = keywords.pop("_all_bases"), aten.schema_of(node.args[0]).arguments
@@ -32,8 +33,8 @@ def to_first_version(node: fx.Node) -> bool:
     indices = [keywords.pop(f"_{name}_base_index", None) for name in written]
     parts = [_part(name, keywords) for name in written]
     if indices != list(range(len(bases))) or any(name.startswith("_") for name in keywords):
-        return False
-    values = list(node.meta["val"])
+        return Outcome.KEPT
+    values, views = list(node.meta["val"]), []
     first_base = len(values) - len(bases)
     for position, (name, base, part) in enumerate(
         zip(written, bases, parts, strict=True), first_base
@@ -43,15 +44,19 @@ def to_first_version(node: fx.Node) -> bool:
             continue
         with node.graph.inserting_before(node):
             keywords[name] = _call(part.take, (base, *part.args), node)
+        views.append(keywords[name])
         values[position] = keywords[name].meta["val"].clone()
         for item in [user for user in node.users if user.args[1] == position]:
             item.meta["val"] = values[position]
             with node.graph.inserting_after(item):
                 whole = _call(part.put_back, (base, item, *part.args), node)
+            views.append(whole)
             item.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole)  # type: ignore[misc]
     node.target, node.meta["val"] = torch.ops.higher_order.auto_functionalized, tuple(values)
     node.kwargs = {a.name: keywords[a.name] for a in arguments if a.name in keywords}
-    return True
+    for added in views:
+        decompose_if_requested(added, context)
+    return Outcome.DONE
 
 
 def _part(name: str, keywords: dict[str, Any]) -> _Part | None:
@@ -66,9 +71,11 @@ def _part(name: str, keywords: dict[str, Any]) -> _Part | None:
     return None
 
 
-def _call(operator: Any, args: tuple[Any, ...], neighbour: fx.Node) -> fx.Node:
+def _call(
+    operator: aten.Operator, args: tuple[fx.node.Argument, ...], neighbour: fx.Node
+) -> fx.Node:
     """Add a node with its example value, and with its neighbour's place in the code."""
     node = neighbour.graph.call_function(operator, args)
-    node.meta = {key: value for key, value in neighbour.meta.items() if "val" not in key}
+    node.meta = inherited_meta(neighbour)
     node.meta["val"] = operator(*fx.map_arg(args, lambda operand: operand.meta["val"]))
     return node

@@ -5,17 +5,18 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Iterable
 
-import torch
 from torch import fx
 
-from .._dynamo import aten
+from .._dynamo import aot_autograd, aten
 from .._dynamo.examples import storages
 from .._dynamo.graphs import outputs_of
 
-# The key of `gm.meta` that says that a `Lowering` will compile the graph, and that of `node.meta`
+# The key of `gm.meta` that says that `AotHooks` will compile the graph, and that of `node.meta`
 # which asks it for a copy of this output, because the backward pass has come to use the original.
 IS_LOWERED_BY_COMPAT = "compat_lowering"
 NEEDS_A_COPY = "compat_needs_a_copy"
+# The key of `gm.meta` that says that the program writes into one of its arguments.
+WRITES_ARGUMENTS = "compat_writes_arguments"
 # The key of `gm.meta` that asks it for copies of the gradients at these positions.
 MERGED_GRADIENTS = "compat_merged_gradients"
 
@@ -31,15 +32,34 @@ class Sides:
     def __init__(self, graph: fx.Graph, num_fwd_outputs: int) -> None:
         self.nodes: list[fx.Node] = [node for node in graph.nodes if node.op != "output"]
         outputs = outputs_of(graph)
-        placeholders = [node for node in self.nodes if node.op == "placeholder"]
-        tangents = [node for node in placeholders if "tangents" in str(node.target)]
-        self.inputs = set(placeholders).difference(tangents)
-        # All that the forward outputs and writes need. Other nodes, such as `detach`, can wait.
-        writes = [node for node in self.nodes if node.target is torch.ops.aten.copy_.default]
-        results = [*outputs[:num_fwd_outputs], *writes]
-        self.forward = self.inputs | _reachable(results, lambda node: node.all_input_nodes)
-        gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, fx.Node)}
-        self.backward = _reachable(tangents, lambda node: node.users) | gradients
+        tangents = list(filter(aot_autograd.is_gradient_input, self.nodes))
+        self.inputs = {node for node in self.nodes if node.op == "placeholder"} - set(tangents)
+        # The nodes that depend on an output's gradient.
+        self.backward = _reachable(tangents, lambda node: node.users)
+        self.gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, fx.Node)}
+        # What the forward pass ran. Where AOTAutograd does not say, what depends on no gradient.
+        count = aot_autograd.count_forward_nodes(self.nodes)
+        self.is_tagged = count is not None
+        self.traced_in_forward = set(self.nodes[:count]) - self.backward
+        # All that the forward outputs and effects need. Other nodes, such as `detach`, can wait.
+        effects = [node for node in self.traced_in_forward if has_effect(node)]
+        effects += filter(aot_autograd.is_forward_write, self.nodes)
+        self.forward = set(self.inputs)
+        self.add_to_forward([*outputs[:num_fwd_outputs], *effects])
+
+    def add_to_forward(self, nodes: Iterable[object]) -> None:
+        """Have the forward graph compute these nodes, and all that they need."""
+        self.forward |= _reachable(nodes, lambda node: node.all_input_nodes)
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Tell whether the node draws random numbers, writes into an input or checks a value."""
+    return aten.is_operator(node.target) and not aten.is_pure(node)
+
+
+def is_view(node: fx.Node) -> bool:
+    """Tell whether the node's value shares memory with one of its operands."""
+    return any(memory_of(node) & memory_of(operand) for operand in node.all_input_nodes)
 
 
 def _reachable(
@@ -68,17 +88,16 @@ def merge_equal_nodes(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
     first_nodes: dict[object, fx.Node] = {}
     for node in filter(aten.is_pure, list(joint.graph.nodes)):
         key, memory = (node.target, repr(node.args), repr(node.kwargs)), memory_of(node)
-        is_view = any(memory & memory_of(operand) for operand in node.all_input_nodes)
         if key in first_nodes and memory.isdisjoint(returned if may_copy else output_counts):
             if not memory_of(first_nodes[key]).isdisjoint(returned):
                 first_nodes[key].meta[NEEDS_A_COPY] = True
-            if not is_view:
+            if not is_view(node):
                 merged_gradients.update(n for n, other in enumerate(gradients) if memory & other)
             node.replace_all_uses_with(first_nodes[key])
             joint.graph.erase_node(node)
         elif memory.isdisjoint(returned):
             first_nodes.setdefault(key, node)
-        elif may_copy and node in outputs and not is_view:
+        elif may_copy and node in outputs and not is_view(node):
             is_returned_once = all(output_counts[storage] == 1 for storage in memory)
             if is_returned_once:
                 first_nodes.setdefault(key, node)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
-from collections.abc import Mapping
-from typing import Any
 
 from torch import fx
 
 from .._analysis.function import TracedFunction
-from .._dynamo import aten
+from .._dynamo import aot_autograd, aten
 from .._dynamo.graphs import outputs_of
 from .._dynamo.inputs import placeholders
 from .._dynamo.operators import display_name
@@ -19,6 +18,8 @@ from .._recording.report import GraphReport, Row
 from .._records import Input, Received
 from .._rewrite.rebuild import INPUT
 from . import reference
+from .checks import Checks, is_check
+from .translator import Translator
 
 # 2.3 made many of these that did nothing, so only a new one is a difference, and not their number.
 _IDLE = ("aten.detach.", "aten.alias.", "aten.clone.", "aten.slice")
@@ -35,20 +36,30 @@ def label_forward_inputs(gm: fx.GraphModule, weights: list[Input], inputs: list[
     given = weights + inputs
     for position, node in enumerate(nodes):
         item = given[position] if len(nodes) == len(given) else None
-        description: Any = node.meta.get("desc")
+        description = node.meta.get("desc")
         if item is None and type(description).__name__ == "PlainAOTInput":
-            item = dict(enumerate(inputs)).get(description.idx)
+            item = dict(enumerate(inputs)).get(vars(description)["idx"])
         node.meta = node.meta | {INPUT: item or Input("other", node.name)}
 
 
 def label_backward_inputs(backward: fx.GraphModule, forward: fx.GraphModule) -> None:
     """Note on each placeholder which saved value or which gradient it is."""
-    values = _values(forward)
-    by_name = {node.name: item for node, item in values.items()}
-    gradients = iter(range(len(backward.graph.nodes)))
+    by_name = {node.name: item for node, item in _values(forward).items()}
+    gradients = itertools.count()
     for node in placeholders(backward.graph):
-        item = by_name.get(node.name) or Input("other", f"gradient {next(gradients)}")
+        if aot_autograd.is_gradient_input(node):
+            item = Input("other", f"gradient {next(gradients)}")
+        else:
+            item = by_name.get(node.name) or Input("other", node.name)
         node.meta = node.meta | {INPUT: item}
+
+
+def copy_labels(labelled: fx.GraphModule, gm: fx.GraphModule) -> None:
+    """Give the placeholders of a backward graph the labels that they had after partitioning."""
+    labels = {node.name: node.meta.get(INPUT) for node in labelled.graph.nodes}
+    for node in gm.graph.nodes:
+        if node.op == "placeholder":
+            node.meta = node.meta | {INPUT: labels.get(node.name) or Input("other", node.name)}
 
 
 def _values(gm: fx.GraphModule) -> dict[fx.Node, Input]:
@@ -76,11 +87,12 @@ def _values(gm: fx.GraphModule) -> dict[fx.Node, Input]:
 
 
 def announce(
-    function: TracedFunction, stage: str, gm: fx.GraphModule, translations: Mapping[str, int]
+    function: TracedFunction, stage: str, checks: Checks, translator: Translator | None
 ) -> None:
     """Tell every watcher of a "forward", "backward" or "inference" graph with labelled inputs."""
     if not watching.is_watched():
         return
+    gm = checks.gm
     values, nodes = _values(gm), placeholders(gm.graph)
     calls = [
         node
@@ -88,7 +100,7 @@ def announce(
         if node.op == "call_function" and node.target is not operator.getitem
     ]
     names = [display_name(node) for node in calls if not aten.is_symbolic(node)]
-    outputs = outputs_of(gm.graph)
+    outputs = outputs_of(gm.graph)[: checks.output_count]
     graph = Received(
         f"{function.name} ({stage})",
         tuple((f"input {position}", values[node]) for position, node in enumerate(nodes)),
@@ -116,9 +128,25 @@ def announce(
         "derived",
         tuple(rows),
         layers=(),
-        translated=tuple(translations.items()),
+        translated=tuple(translator.translated.items()) if translator else (),
+        notes=tuple(translator.notes) if translator else (),
         new_operators=tuple((name, places[name]) for name in sorted(new)),
         stage=stage,
         operators=describing.operator_uses(names, places),
     )
     watching.tell(watching.Seen(graph, report, places))
+
+
+def announce_returned(gm: fx.GraphModule, translator: Translator) -> None:
+    """Tell every watcher what torch 2.3 would not have put into a graph that is only returned."""
+    if not watching.is_watched():
+        return
+    for node in gm.graph.nodes:
+        if is_check(node):
+            text = "stays in a returned graph, since compat runs nothing after that graph"
+            watching.note(f"the check {display_name(node)} {text}")
+        elif reference.is_new(node.target):
+            if aten.name_of(node.target) not in reference.PYTHON_COMPOSITES:
+                watching.note(f"a returned graph has {display_name(node)}, which 2.3 lacked")
+    for note in translator.notes:
+        watching.note(note)

@@ -23,6 +23,18 @@ class SliceKey(NamedTuple):
     position_in_slice: int
 
 
+class ObjectKey(NamedTuple):
+    """Stands for a key that is no literal, such as a dtype, a class or a member of an enum."""
+
+    text: str
+    # How torch 2.3 wrote it, if it took it for a constant. It knew any other by its position.
+    constant: str | None
+    position: int
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 class AccessPath(NamedTuple):
     """A variable, or one step from another path, such as an attribute or an item."""
 
@@ -45,6 +57,8 @@ class AccessPath(NamedTuple):
         base = self.base.source()
         if self.step == "sliced":
             return f"{base}[{self.key.slice_text}][{self.key.position_in_slice}]"
+        if type(self.key) is ObjectKey:
+            return f"{base}[{self.key.constant or f'list({base}.keys())[{self.key.position}]'}]"
         if self.step not in ("attr", "child"):
             return f"{base}[{self.plain_key!r}]"
         return f"{base}.{self.key}" if self.key.isidentifier() else f"getattr({base}, {self.key!r})"
@@ -82,21 +96,37 @@ def attribute_path(base: AccessPath | None, name: str) -> AccessPath | None:
     return base and AccessPath(base, "attr", name)
 
 
-def item_path(base: AccessPath, container: object, key: object) -> AccessPath:
-    """Return the path of an item, as a field or an attribute where the container has those."""
+def item_path(base: AccessPath, container: object, key: object, position: int) -> AccessPath:
+    """Return the path of an item, as a field or an attribute where the container has those.
+
+    `position` is the key's place among the container's.
+    """
     fields = static.field_names(type(container))
     if fields and type(key) is int and key < len(fields):
         return AccessPath(base, "field", FieldKey(key, fields[key]))
     if type(key) is str and key in static.output_fields(container):
         return AccessPath(base, "attr", key)
-    # The path is printed, and printing an arbitrary key would run its `__repr__`.
-    if not _is_literal(key):
-        name = static.stored(key, "_name_")
-        key = type(key).__name__ + (f".{name}" if type(name) is str else "")
-    return AccessPath(base, "item", key)
+    if _is_literal(key):
+        return AccessPath(base, "item", key)
+    constant = repr(key) if _is_literal(key, torch_constants=True) else None
+    return AccessPath(base, "item", ObjectKey(_describe(key, position), constant, position))
 
 
-def _is_literal(key: object) -> bool:
+def _is_literal(key: object, torch_constants: bool = False) -> bool:
     if type(key) is tuple:
-        return all(map(_is_literal, key))
+        return all(_is_literal(item, torch_constants) for item in key)
+    if torch_constants and static.module_name(type(key)) == "torch":
+        return type(key).__name__ in ("dtype", "device")
     return type(key) in (str, int, float, bool, bytes, type(None))
+
+
+def _describe(key: Any, position: int) -> str:
+    """Return text that tells a key from the container's others, without running its `__repr__`."""
+    kind, member = type(key).__name__, static.stored(key, "_name_")
+    if type(member) is str:  # A member of an enum.
+        return repr(f"{kind}.{member}")
+    if _is_literal(key, torch_constants=True):
+        return f"<{kind} {key}>" if kind == "device" else repr(key)
+    if static.is_a(key, type):
+        return f"<{kind} {type.__dict__['__qualname__'].__get__(key)}>"
+    return f"<{kind} #{position}>"

@@ -3,35 +3,74 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._dynamo.guards import STEADY_CALLS
 from .._problems import Problem
 from .._rewrite.layout import Layout, Part
 from .model import Model, identities, is_temporary
 
-# A weight or a layer is no longer held once another has taken its place so many times.
+# A weight or a layer is no longer held once it has been replaced so often in quick succession.
 MAX_REPLACEMENTS = 3
-# The floats that change are no longer held once a model has had so many specialisations.
+# The floats that change are no longer held after so many specialisations in quick succession.
+# It is also the number of specialisations that are kept for one model.
 MAX_SPECIALISATIONS = 32
 
 _NOT_FOUND = Problem(
     "foreign-weights",
     "weights stay inputs, because the graph is called with others than it was compiled for, and "
-    "not by the compiled function. Pass weights='inputs' to accept that",
-    is_strict=False,
+    "not by the compiled function. Pass weights='inputs' if the backend can take them so",
+)
+_KEEPS_CHANGING = Problem(
+    "changing-weights",
+    "the backend is called again for each update of the weights, because its code was not seen to "
+    "read them. If it does read the model's own tensors, pass watch_weights=False. If it copies "
+    "them, pass weights='inputs' to train without compiling again",
 )
 
 
 @dataclass
-class _History:
-    """How one model has changed from each of its specialisations to the next."""
+class History:
+    """How one model has changed since it last ran steadily."""
 
     identities: dict[Part, object] = field(default_factory=dict)
     replacements: collections.Counter[Part] = field(default_factory=collections.Counter)
     specialisations: int = 0
+    # How often its code was compiled again because the weights had been updated.
+    updates: int = 0
+    # The calls since its latest specialisation. The fast path does not count them.
+    calls: int = 0
+    # For each of its specialisations, oldest first, the function that drops it.
+    droppers: collections.deque[Callable[[], None]] = field(default_factory=collections.deque)
+
+    @property
+    def needs_counting(self) -> bool:
+        """Tell whether it has changed lately, so that its calls must still be counted."""
+        return self.calls < STEADY_CALLS and bool(self.updates or self.replacements.total())
+
+    def start_specialisation(self) -> None:
+        if self.calls >= STEADY_CALLS:
+            self.replacements.clear()
+            self.specialisations = self.updates = 0
+        self.calls = 0
+
+    def keep(self, drop: Callable[[], None]) -> None:
+        """Note a specialisation for other floats, and drop the oldest if there are too many."""
+        self.droppers.append(drop)
+        if len(self.droppers) > MAX_SPECIALISATIONS + MAX_REPLACEMENTS:
+            self.droppers.popleft()()
+
+
+class Verdict(NamedTuple):
+    # The parts that a new specialisation must take as inputs, and why.
+    demoted: frozenset[Part]
+    problems: list[Problem]
+    # The histories of the model's owners. The first is that of its floats.
+    histories: list[History]
 
 
 class Limits:
@@ -39,32 +78,38 @@ class Limits:
         self._layout, self._takes_floats = layout, takes_floats
         self._histories: Any = WeakIdKeyDictionary()
 
-    def count(self, model: Model) -> tuple[frozenset[Part], list[Problem]]:
-        """Count a new specialisation. Return the parts that it must not hold, and why."""
-        main_owner = next(iter(model.owners.values()), self)
-        main_history = self._histories.setdefault(main_owner, _History())
-        main_history.specialisations += 1
-        released: set[Part] = set()
+    def count(self, model: Model, is_update: bool) -> Verdict:
+        """Count a new specialisation, which `is_update` if it replaces code with stale weights."""
+        owners = {id(owner): owner for owner in model.owners.values()} or {id(self): self}
+        histories = [self._histories.setdefault(owner, History()) for owner in owners.values()]
+        for history in histories:
+            history.start_specialisation()
+        main_history = histories[0]
+        main_history.specialisations += not is_update
+        main_history.updates += is_update
+        demoted: set[Part] = set()
         problems: dict[str, Problem] = {}
+        if main_history.updates >= MAX_REPLACEMENTS:
+            problems["updates"] = _KEEPS_CHANGING
         for part, identity in identities(model.state, self._layout).items():
-            is_float = part in model.state.floats
-            owner = main_owner if is_float else model.owners.get(part, self)
-            history = self._histories.setdefault(owner, _History())
+            is_float, owner = part in model.state.floats, model.owners.get(part, self)
+            history = main_history if is_float else self._histories.setdefault(owner, History())
             history.replacements[part] += history.identities.get(part, identity) != identity
             history.identities[part] = identity
             if is_float:
                 if history.replacements[part] and history.specialisations > MAX_SPECIALISATIONS:
-                    released.add(part)
+                    demoted.add(part)
                     problems.setdefault("float", self._too_many_values(str(part)))
             elif len(model.state.layers) < len(self._layout.layers):
-                released.add(part)
+                demoted.add(part)
                 problems["weight"] = _NOT_FOUND
             elif is_temporary(owner):
-                released.add(part)
+                demoted.add(part)
             elif history.replacements[part] >= MAX_REPLACEMENTS:
-                released.add(part)
-                problems.setdefault("weight", self._replaced_too_often(part, model))
-        return frozenset(released), list(problems.values())
+                demoted.add(part)
+                problem = self._replaced_too_often(part, model)
+                problems.setdefault(problem.name, problem)
+        return Verdict(frozenset(demoted), list(problems.values()), histories)
 
     def _too_many_values(self, name: str) -> Problem:
         outcome = (
@@ -74,7 +119,6 @@ class Limits:
             "changing-float",
             f"{self._layout.inputs[name].path} has had {MAX_SPECIALISATIONS} values, each compiled "
             f"as a constant, so {outcome}. Pass it as a tensor, or pass floats='inputs'",
-            is_strict=False,
         )
 
     def _replaced_too_often(self, part: Part, model: Model) -> Problem:
@@ -84,11 +128,9 @@ class Limits:
             return Problem(
                 "replaced-layer",
                 f"{text}. Pass weights='attributes' to accept that",
-                is_strict=False,
             )
         return Problem(
             "replaced-weight",
             f"{self._layout.inputs[part].path} stays an input, because it keeps being replaced by "
             "another tensor. Update it in place, or pass weights='inputs'",
-            is_strict=model.locate(self._layout.weights[part]).is_owned,
         )

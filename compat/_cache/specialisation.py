@@ -18,13 +18,16 @@ import torch
 from torch import fx
 
 from .._base import static
-from .._dynamo.backends import Code
+from .._base.code import Code
+from .._dynamo.saved_inputs import SymbolReader
 from .._dynamo.stub import Stub
-from .._problems import Problem
 from .._rewrite.adapter import Adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import LayerCopy, Rebuilt
+from . import collecting
+from .copies import CopyWatch
 from .hooks import HookMonitor
+from .limits import Verdict
 from .model import Model, is_temporary
 
 # For so many sets of sizes, a specialisation remembers the code that its stub has selected.
@@ -35,8 +38,8 @@ _ANCHOR = "_compat_specialisations"
 
 class Key(NamedTuple):
     # The weights, layers and floats that the graph does not hold, because they keep changing.
-    released: frozenset[Part]
-    # For each part that it holds, an id or a value. For a released one, its owner's id.
+    demoted: frozenset[Part]
+    # For each part that it holds, an id or a value. For a part that is an input again, its owner's id.
     identities: tuple[object, ...]
 
 
@@ -59,18 +62,23 @@ class Specialisation:
         key: Key,
         layout: Layout,
         model: Model,
-        problems: list[Problem],
+        verdict: Verdict,
         hook_monitor: HookMonitor,
     ) -> None:
-        self._store, self.key, self.layout, self.problems = store, key, layout, problems
-        self._weights = [model.state.weights[name] for name in layout.weights]
-        self.first_weight_id = id(self._weights[0]) if self._weights else 0
+        self._store, self.key, self.layout = store, key, layout
+        self.problems, self.histories = verdict.problems, verdict.histories
+        self.weights = [model.state.weights[name] for name in layout.weights]
+        self.first_weight_id = id(self.weights[0]) if self.weights else 0
         # The traced model has no stub, since its guards are the trace's own.
         self.stub: Stub | None = None
         # By the values of the symbols that the backend has guarded.
         self.codes: dict[tuple[object, ...], Code] = {}
         self.fast_path: Adapter | None = None
         self.hook_monitor = hook_monitor
+        # None unless the backend's code may have copies of the weights.
+        self.copy_watch: CopyWatch | None = None
+        # Every symbol of the trace, if the backend has taken their values for constants.
+        self.baked_symbols: Sequence[SymbolReader] = ()
         self.uncompiled: Rebuilt | None = None
         self.layer_copies: tuple[LayerCopy, ...] = ()
 
@@ -78,21 +86,27 @@ class Specialisation:
         self._places = [location.weak_place() for location in locations]
         needed: list[object] = [location.nearest_module for location in locations]
         needed += [
-            model.owners.get(p) for p in key.released if not is_temporary(model.owners.get(p))
+            model.owners.get(p) for p in key.demoted if not is_temporary(model.owners.get(p))
         ]
         needed += [
             model.state.layers[k] for k, layer in layout.layers.items() if layer.has_user_code
         ]
         drop = functools.partial(_drop, weakref.ref(self))
         self._lifelines = [weakref.ref(value, drop) for value in needed if value is not None]
+        if layout.floats:
+            self.histories[0].keep(functools.partial(_evict, weakref.ref(self)))
         store.by_key[key] = self
         store.kept.add(self)
         _alive.add(self)
         if _around_collection not in gc.callbacks:
             gc.callbacks.append(_around_collection)
 
+    @property
+    def is_kept(self) -> bool:
+        return self._store.by_key.get(self.key) is self
+
     def guarded_values(self, args: Sequence[Any]) -> tuple[object, ...]:
-        readers = self.stub.symbol_readers if self.stub else ()
+        readers = self.baked_symbols or (self.stub.symbol_readers if self.stub else ())
         return tuple([read(args[position]) for position, read in readers])
 
     def remembered_code(self, args: Sequence[Any]) -> Code | None:
@@ -102,14 +116,17 @@ class Specialisation:
         """Spare later calls with these sizes the stub, if sizes are all that it checks."""
         if len(self.codes) >= MAX_REMEMBERED_SIZES:
             self.codes.clear()
-        if self.stub and self.stub.guards_only_symbols:
+        if self.baked_symbols or (self.stub and self.stub.guards_only_symbols):
             self.codes[self.guarded_values(args)] = code
+
+    def first_code(self) -> Code:
+        return next(iter(self.codes.values()))
 
     def run_trial_call(self, args: Sequence[Any]) -> object:
         """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
-        saved = [(weight.data, weight.data.clone()) for weight in self._weights]
+        saved = [(weight.data, weight.data.clone()) for weight in self.weights]
         try:
-            results = self.codes[()](*self.layout.pick(args))
+            results = self.first_code()(*self.layout.pick(args))
             return fx.node.map_aggregate(results, lambda r: r.clone() if torch.is_tensor(r) else r)
         finally:
             for weight, values in saved:
@@ -120,12 +137,12 @@ class Specialisation:
         self._store.kept.discard(self)
         if self._store.fast_paths.get(self.first_weight_id) is self.fast_path:
             self._store.fast_paths.pop(self.first_weight_id, None)
-        if for_good:
+        if for_good and self.is_kept:
             self._store.by_key.pop(self.key, None)
 
     def anchor_to_replaced_weight(self, turn: int) -> bool:
         """Let a weight that is no attribute of its module hold this alone. False if none is."""
-        places = zip(self._weights, self._places, strict=True)
+        places = zip(self.weights, self._places, strict=True)
         replaced = [w for w, (module, name) in places if static.stored(module(), name) is not w]
         if replaced:  # The user may still hold some of them, so each gets its turn.
             vars(replaced[turn % len(replaced)]).setdefault(_ANCHOR, []).append(self)
@@ -133,9 +150,9 @@ class Specialisation:
         return bool(replaced)
 
     def return_to_cache(self) -> None:
-        if self._store.by_key.get(self.key) is self:
+        if self.is_kept:
             self._store.kept.add(self)
-        for weight in self._weights:
+        for weight in self.weights:
             vars(weight).pop(_ANCHOR, None)
 
 
@@ -143,9 +160,19 @@ _alive = weakref.WeakSet[Specialisation]()
 _anchored = weakref.WeakSet[Specialisation]()
 
 
-def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
+def _evict(reference: weakref.ref[Specialisation]) -> None:
     if specialisation := reference():
         specialisation.let_go(for_good=True)
+
+
+def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
+    """Drop the specialisation of a model that has died, and see to it that its weights go too."""
+    specialisation = reference()
+    if specialisation is not None and specialisation.is_kept:
+        specialisation.let_go(for_good=True)
+        collecting.note_dropped(specialisation.weights)
+        del specialisation
+        collecting.collect_if_large()
 
 
 def _around_collection(phase: str, info: dict[str, int]) -> None:

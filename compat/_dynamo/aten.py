@@ -1,100 +1,85 @@
-"""The private parts of AOTAutograd that `compat.aot` builds on."""
+"""Read ATen operators and graphs, and trace new nodes for them."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
-from torch import _decomp, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch import aot_autograd as functorch_aot
-from torch._functorch import partitioners
-from torch._guards import TracingContext, detect_fake_mode
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import fx
 
-from .examples import SYMBOLIC
-from .graphs import output_node, outputs_of
+from .._base.code import Code
+from .examples import SYMBOLIC, hint
 
-Table = Mapping[Any, Callable[..., Any]]
-Partitioned = tuple[fx.GraphModule, fx.GraphModule]
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
-torch_aot_autograd: Any = aot_autograd
-torch_aot_module_simplified: Any = functorch_aot.aot_module_simplified
-torch_aot_export_joint_simple: Any = functorch_aot.aot_export_joint_simple
-torch_default_partition: Any = partitioners.default_partition
-torch_min_cut_partition: Any = partitioners.min_cut_rematerialization_partition
-torch_core_decompositions: Any = _decomp.core_aten_decompositions
-torch_get_decompositions: Any = _decomp.get_decompositions
-make_boxed_func: Any = functorch_aot.make_boxed_func
-DECOMPOSITIONS: Table = _decomp.decomposition_table
+Operator: TypeAlias = "OpOverload[..., Any]"
+# A table of decompositions.
+Table = Mapping[Operator, Code]
+
+
+def operator_named(name: str) -> Operator | None:
+    """Return the ATen operator with a name such as `add.Tensor`, or None if this torch lacks it."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+def is_operator(target: object) -> bool:
+    """Tell whether the target is an overload of a registered operator, in any namespace."""
+    return isinstance(target, torch._ops.OpOverload)
 
 
 def is_aten_operator(target: object) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target.namespace == "aten"
 
 
+def is_torchs_namespace(operator: object) -> bool:
+    """Tell whether torch itself defines the operator, as it does those for communication."""
+    namespace = str(getattr(operator, "namespace", "")).lstrip("_")
+    return namespace.startswith(("aten", "prims", "c10d", "dtensor", "streams", "symm_mem", "fsdp"))
+
+
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 
 
-def packet_of(target: Any) -> Any:
+def name_of(target: object) -> str:
+    """Return `add.Tensor` for that ATen operator, a higher-order operator's name, or else ""."""
+    is_known = is_aten_operator(target) or is_higher_order(target)
+    return str(getattr(target, "__name__", "")) if is_known else ""
+
+
+def packet_of(target: object) -> Any:
     """Return `aten.add` for `aten.add.Tensor`. Any other target is returned as it is."""
     return getattr(target, "overloadpacket", target)
 
 
-def schema_of(operator: Any) -> Any:
-    return operator._schema
+def schema_of(operator: Any) -> torch.FunctionSchema:
+    schema: torch.FunctionSchema = operator._schema
+    return schema
+
+
+def signature_of(operator: object) -> str:
+    """Return an operator's positional types, its keywords and its number of results, as text."""
+    schema = schema_of(operator)
+    parameters = [a.name if a.kwarg_only else str(a.type) for a in schema.arguments]
+    return " ".join([*parameters, str(len(schema.returns))])
+
+
+def value_of(node: object) -> Any:
+    """Return the fake tensor or symbolic number of a node in an ATen graph, or None."""
+    return node.meta.get("val") if isinstance(node, fx.Node) else None
 
 
 def is_symbolic(node: fx.Node) -> bool:
     """Tell whether the node of an ATen graph computes a symbolic number."""
-    return isinstance(node.meta.get("val"), SYMBOLIC)
+    return isinstance(value_of(node), SYMBOLIC)
 
 
-def has_checkpoints(joint: fx.GraphModule) -> bool:
-    return bool(partitioners.has_recomputable_ops(joint))
-
-
-def has_placement_rules(joint: fx.GraphModule) -> bool:
-    """Tell whether the graph has what only this torch's partitioners know how to place.
-
-    That is assertions, effects, communication, writes in the backward pass, and objects other than
-    tensors.
-    """
-    for node in joint.graph.nodes:
-        is_write = node.target is torch.ops.aten.copy_.default
-        if is_write and "backward" in str(node.meta.get("partitioner_tag")):
-            return True
-        if getattr(node.target, "namespace", "").lstrip("_").startswith(("c10d", "streams")):
-            return True
-        if is_higher_order(node.target) and not node.target.__name__.startswith("auto_func"):
-            return True
-        value = node.meta.get("val")
-        if node.op == "call_function" and value is None and not node.users:  # An assertion.
-            return True
-        if not isinstance(value, (torch.Tensor, tuple, list, type(None), int, float, *SYMBOLIC)):
-            return True
-    return False
-
-
-def split_joint(
-    joint: fx.GraphModule, saved: Sequence[fx.Node], num_fwd_outputs: int
-) -> Partitioned:
-    """Return the forward and backward graphs, with these nodes passed from one to the other."""
-    tensors = [node for node in saved if not is_symbolic(node)]
-    numbers = [node for node in saved if is_symbolic(node)]
-    modules: Partitioned = partitioners._extract_fwd_bwd_modules(
-        joint, tensors, saved_sym_nodes=numbers, num_fwd_outputs=num_fwd_outputs
-    )
-    for module in modules:  # 2.3's graphs returned lists.
-        outputs: Any = outputs_of(module.graph)
-        output_node(module.graph).args = (outputs,)
-        module.recompile()
-    return modules
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def is_pure(node: fx.Node) -> bool:
@@ -103,57 +88,74 @@ def is_pure(node: fx.Node) -> bool:
         return False
     if not isinstance(node.target, torch._ops.OpOverload):
         return True  # It picks an item, or computes with sizes.
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return not (is_random or node.target._schema.is_mutable)
+    schema, is_torchs = schema_of(node.target), node.target.namespace in ("aten", "prims")
+    return is_torchs and bool(schema.returns) and not (is_random(node) or schema.is_mutable)
 
 
-def merges_equal_nodes() -> bool:
-    return bool(torch._functorch.config.cse)
+def is_composite(operator: Any) -> bool:
+    """Tell whether torch defines the operator by other operators, above autograd."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(operator.has_kernel_for_dispatch_key(key))
 
 
-def next_float(value: Any, toward: float, dtype: torch.dtype) -> float:
+def caller_of(node: fx.Node) -> object:
+    """Return the function, method name or layer class whose call in Dynamo's graph made the node."""
+    stack = node.meta.get("source_fn_stack")
+    return stack[-1][1] if stack else None
+
+
+def next_float(value: float, toward: float, dtype: torch.dtype) -> float:
     """Return the number of this type that follows `value`, whatever mode is tracing."""
     with torch.utils._python_dispatch._disable_current_modes():
         start, end = torch.tensor([value, toward], dtype=dtype, device="cpu")
         return float(torch.nextafter(start, end))
 
 
-def is_composite(operator: Any) -> bool:
-    """Tell whether AOTAutograd takes the operator apart by itself."""
-    return bool(
-        operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-    )
+def axes_by_stride(tensor: torch.Tensor) -> list[int]:
+    """Return the tensor's axes from the outermost in memory to the innermost. It adds no guard."""
+    strides = [hint(stride) or 0 for stride in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda axis: -strides[axis])
 
 
-def accepted_keywords(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Return those of the keywords that the function declares by name."""
-    parameters = inspect.signature(function).parameters
-    return {name: value for name, value in keywords.items() if name in parameters}
+def untraced() -> contextlib.AbstractContextManager[object]:
+    """Return a context manager in which operators run on fake tensors and leave no node."""
+    return fx.experimental.proxy_tensor.disable_proxy_modes_tracing()
 
 
-def keep_saved_tensors() -> None:
-    """Withdraw the backward graph's leave to overwrite its inputs, which bars `retain_graph`."""
-    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    (getattr(metadata, "bw_donated_idxs", None) or []).clear()
+def torch_make_fx(function: Code, table: Table | None, *args: object, **kwargs: object) -> Code:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, table, *args, **kwargs)  # type: ignore[arg-type]
 
 
-def trace_call(node: fx.Node, function: Callable[..., Any], table: Table) -> fx.Graph:
+def trace_call(node: fx.Node, function: Code, table: Table) -> fx.Graph:
     """Return the graph of `function` on the node's arguments, with one input for each operand."""
     operands = node.all_input_nodes
-    values = [operand.meta["val"] for operand in operands]
 
-    def call(*given: object) -> Any:
+    def call(*given: Any) -> object:
         by_node = dict(zip(operands, given, strict=True))
-        args, kwargs = fx.map_arg((node.args, node.kwargs), by_node.__getitem__)  # type: ignore[arg-type]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), by_node.__getitem__)
         return function(*args, **kwargs)
 
+    with _in_one_fake_mode(list(map(value_of, operands))) as values:
+        graph: fx.Graph = torch_make_fx(call, table)(*values).graph
+    return graph
+
+
+@contextlib.contextmanager
+def _in_one_fake_mode(values: Sequence[Any]) -> Iterator[Sequence[object]]:
+    """Enter the values' fake mode, below autograd and autocast, and yield them in that mode."""
     modes = (getattr(value, "fake_mode", None) for value in values)
-    fake_mode = next(filter(None, modes), None) or detect_fake_mode()
+    fake_mode = next(filter(None, modes), None) or torch._guards.detect_fake_mode()
     if fake_mode:  # `make_fx` on real tensors gives each node's value a mode of its own.
         values = [
             fake_mode.from_tensor(v) if getattr(v, "fake_mode", fake_mode) is not fake_mode else v
             for v in values
         ]
-    with fake_mode or contextlib.nullcontext(), enable_python_dispatcher(), torch.no_grad():
-        graph: fx.Graph = make_fx(call, table)(*values).graph
-    return graph
+    with (
+        fake_mode or contextlib.nullcontext(),
+        torch._dispatch.python.enable_python_dispatcher(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield values

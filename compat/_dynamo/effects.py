@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from torch import fx
 
 from .examples import example_of, storages, was_written
@@ -9,6 +11,8 @@ from .operators import qualified_name
 
 _RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "set_", "shallow_copy_data_"}
+_PURE_MODULES = ("torch.", "operator.", "math.", "getattr", "builtins.")
+_TORCHS_OPERATORS = ("torch.ops.aten.", "torch.ops.prims.", "torch.ops.higher_order.")
 
 
 class Effects:
@@ -47,3 +51,26 @@ class Effects:
 def _updates_statistics(node: fx.Node) -> bool:
     flags = [node.kwargs.get("training"), node.kwargs.get("use_input_stats"), *node.args[5:6]]
     return any(flag is True for flag in flags)
+
+
+def has_hidden_effects(gm: fx.GraphModule) -> bool:
+    """Tell whether the graph calls a function or a custom operator that is not torch's."""
+    names = (qualified_name(node) for node in _calls(gm) if node.op == "call_function")
+    return any(
+        not name.startswith(_PURE_MODULES)
+        or (name.startswith("torch.ops.") and not name.startswith(_TORCHS_OPERATORS))
+        for name in names
+    )
+
+
+def needs_own_dispatch(gm: fx.GraphModule) -> bool:
+    """Tell whether the graph has a higher-order operator that may raise under a dispatch mode."""
+    names = {qualified_name(node).partition("higher_order.")[2] for node in _calls(gm)}
+    return not names <= {"", "autograd_function_apply", "tag_activation_checkpoint"}
+
+
+def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:
+    """Yield the calls of functions and methods in the graph and its subgraphs."""
+    for part in gm.modules():
+        nodes = part.graph.nodes if isinstance(part, fx.GraphModule) else ()
+        yield from (node for node in nodes if node.op in ("call_function", "call_method"))

@@ -88,7 +88,21 @@ def storages(value: object) -> set[int]:
         return {storage for item in value for storage in storages(item)}
     if not isinstance(value, torch.Tensor):
         return set()
-    return {value.untyped_storage()._cdata if value.layout is torch.strided else id(value)}
+    tensor = _unwrapped(value)
+    return {tensor.untyped_storage()._cdata if tensor.layout is torch.strided else id(tensor)}
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor inside the wrappers of `vmap` and `grad`, which have no storage."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def is_plain_tensor(value: object) -> bool:
+    """Tell whether an example is a strided tensor that no subclass and no transform wraps."""
+    is_fake = type(value) is torch._subclasses.FakeTensor
+    return is_fake and value.layout is torch.strided and _unwrapped(value) is value  # type: ignore[attr-defined, arg-type]
 
 
 def was_written(tensor: object) -> bool:

@@ -9,19 +9,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import is_fake, maybe_get_fake_mode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from .dispatch import intercepting
 from .examples import expression
 
 
 @contextlib.contextmanager
 def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Iterator[None]:
     """Enter the example's fake mode, in which nothing that runs leaves a guard behind."""
-    mode: Any = maybe_get_fake_mode(example)
+    mode: Any = torch._subclasses.fake_tensor.maybe_get_fake_mode(example)
     with contextlib.ExitStack() as stack:
-        for manager in (mode, enable_python_dispatcher(), torch.no_grad()):
+        for manager in (mode, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad()):
             stack.enter_context(manager)
         stack.enter_context(mode.shape_env.suppress_guards())
         stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
@@ -45,7 +43,7 @@ def default_rms_epsilon(dtype: torch.dtype, device: torch.device) -> float:
     """Return what `rms_norm` adds by default. Releases differ on that for half precision."""
     if dtype.itemsize >= torch.float32.itemsize:
         return torch.finfo(dtype).eps
-    with _disable_current_modes():
+    with torch.utils._python_dispatch._disable_current_modes():
         probe = torch.full((1,), 2**-10, dtype=dtype, device=device)
         # The probe's square is well above single precision's epsilon, and well below its own.
         uses_single = torch.rms_norm(probe, (1,)).item() > 0.5
@@ -53,7 +51,10 @@ def default_rms_epsilon(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def any_fake(values: Sequence[object]) -> bool:
-    return any(isinstance(value, torch.Tensor) and is_fake(value) for value in values)
+    return any(
+        isinstance(value, torch.Tensor) and torch._subclasses.fake_tensor.is_fake(value)
+        for value in values
+    )
 
 
 def is_being_traced() -> bool:
@@ -78,11 +79,10 @@ class NoFastPath(torch.overrides.TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class OperatorLog(TorchDispatchMode):
+class OperatorLog:
     """Logs the operators that run, with each tensor replaced by a number."""
 
     def __init__(self, given: Sequence[torch.Tensor]) -> None:
-        super().__init__()
         self.operators: list[object] = []
         self._numbers: dict[int, tuple[object, object]] = {}
         self._count = itertools.count()
@@ -104,10 +104,13 @@ class OperatorLog(TorchDispatchMode):
         """Return the operator's result."""
         return func(*args, **kwargs)
 
-    def __torch_dispatch__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
-    ) -> object:
-        kwargs = kwargs or {}
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[OperatorLog]:
+        """Log the operators that run in the block."""
+        with intercepting(self._log):
+            yield self
+
+    def _log(self, func: Any, args: Any, kwargs: Any) -> object:
         result = self.run(func, args, kwargs)
         if func is torch.ops.aten.clone.default and kwargs:
             # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.

@@ -7,9 +7,8 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
+import torch
 from torch import fx
-from torch._dynamo import config, exc, symbolic_convert
-from torch._guards import TracingContext
 
 from .examples import example_of, float_symbol
 from .frame import filters_guards
@@ -17,15 +16,12 @@ from .inputs import placeholders
 from .operators import OUT_OF_PLACE
 from .release import RELEASE
 
-# Raised through a backend, to have the frame traced again: for any reason, or for floats.
-RESTART = exc.RestartAnalysis
-RESTARTS = tuple(filter(None, [getattr(exc, "TensorifyScalarRestartAnalysis", None)]))
 # The names of the symbols that compat has put on the list.
 _requested: set[str] = set()
 
 
 def _listed() -> set[Any]:
-    state = getattr(symbolic_convert, "TensorifyState", None)
+    state = getattr(torch._dynamo.symbolic_convert, "TensorifyState", None)
     return getattr(state, "force_specializations", set())
 
 
@@ -50,7 +46,7 @@ def may_restart() -> bool:
     Without `dynamic=True`, a float is an input only once it has changed. A filter could drop the
     guard on a constant.
     """
-    is_useful = RELEASE.specialises_floats and not config.assume_static_by_default
+    is_useful = RELEASE.specialises_floats and not torch._dynamo.config.assume_static_by_default
     return is_useful and not filters_guards()
 
 
@@ -58,25 +54,24 @@ def restart_with_constants(nodes: Iterable[fx.Node]) -> NoReturn:
     """Have Dynamo trace the frame again, with constants for these float inputs."""
     _requested.update(str(float_symbol(example_of(node))) for node in nodes)
     _listed().update(_requested)
-    raise RESTARTS[0](restart_reason="compat makes floats constants")
+    raise torch._dynamo.exc.TensorifyScalarRestartAnalysis(
+        restart_reason="compat makes floats constants"
+    )
+
+
+def asks_for_constants(error: Exception) -> bool:
+    """Tell whether the exception asks Dynamo to trace again with a float as a constant."""
+    return isinstance(error, getattr(torch._dynamo.exc, "TensorifyScalarRestartAnalysis", ()))
 
 
 def cancel_restart() -> None:
     _listed().clear()
 
 
-@contextlib.contextmanager
-def withdrawing_requests() -> Iterator[None]:
-    """Empty compat's part of the list after a compilation, or it would apply to every later one."""
-    is_restarting = False
-    try:
-        yield
-    except RESTART:
-        is_restarting = True
-        raise
-    finally:
-        while _requested and not is_restarting:
-            _listed().discard(_requested.pop())
+def withdraw_requests() -> None:
+    """Take compat's floats off the list, or they would apply to every later compilation."""
+    while _requested:
+        _listed().discard(_requested.pop())
 
 
 @contextlib.contextmanager
@@ -87,7 +82,7 @@ def hiding_constants(gm: fx.GraphModule) -> Iterator[None]:
     and give up at the ninth.
     """
     inputs = {float_symbol(example_of(node)) for node in placeholders(gm.graph)}
-    context: Any = TracingContext.try_get()
+    context: Any = torch._guards.TracingContext.try_get()
     symbols = context.fake_mode.shape_env.var_to_range if context else ()
     constants = [symbol for symbol in symbols if not symbol.is_integer and symbol not in inputs]
     if RELEASE.lists_float_sources:

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
+import torch
 from torch import fx
-from torch._dynamo.bytecode_analysis import livevars_analysis
-from torch._dynamo.utils import orig_code_map
 
 from .._base.static import from_torch
 
@@ -53,7 +52,9 @@ class Frame:
     def live_names(self) -> frozenset[str]:
         """Return the variables that the code after the graph break can still read."""
         translator = self.output.root_tx
-        read = livevars_analysis(translator.instructions, translator.current_instruction)
+        read = torch._dynamo.bytecode_analysis.livevars_analysis(
+            translator.instructions, translator.current_instruction
+        )
         return frozenset({*read, *self.code.co_cellvars, *self.code.co_freevars})
 
     @property
@@ -106,6 +107,23 @@ class Frame:
         """Tell whether Dynamo will repeat changes to objects after the graph has run."""
         effects = self.output.side_effects
         return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
+
+    @property
+    def changes_objects(self) -> bool:
+        """Tell whether the frame has side effects other than stores into its own closure."""
+        effects = self.output.side_effects
+        changed = (
+            v for v in effects.id_to_variable.values() if v.source and effects.is_modified(v)
+        )
+        return any(type(variable.source).__name__ != "LocalCellSource" for variable in changed)
+
+    @property
+    def assigns_to_closure(self) -> bool:
+        """Tell whether the function has a store into a variable of an enclosing function."""
+        return self.output is not None and any(
+            instruction.opname == "STORE_DEREF" and instruction.argval in self.code.co_freevars
+            for instruction in (dis.get_instructions(self.code) if self.code.co_freevars else ())
+        )
 
     @property
     def fills_objects(self) -> bool:
@@ -180,7 +198,7 @@ class FrameFinder:
 
     def _search(self) -> FrameType:
         for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
-            if orig_code_map.get(frame.f_code) is self._code:
+            if torch._dynamo.utils.orig_code_map.get(frame.f_code) is self._code:
                 self._depth, self._replacement_id = depth, id(frame.f_code)
                 return frame
         raise LookupError(self._code)

@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx, nn
-from torch._dynamo import compiled_autograd
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from .backends import Code
+from .._base.code import Code
 from .examples import is_scalar
 from .inputs import placeholders
 from .sources import Source, weight_source
@@ -50,7 +49,7 @@ def is_ddp_part(gm: fx.GraphModule) -> bool:
 
 def is_compiled_autograd(example_inputs: Sequence[object]) -> bool:
     """Tell whether these are compiled autograd's inputs, whose order it asserts."""
-    inside = getattr(compiled_autograd, "in_compiled_autograd_region", False)
+    inside = getattr(torch._dynamo.compiled_autograd, "in_compiled_autograd_region", False)
     return inside or any(type(value) is list for value in example_inputs)
 
 
@@ -123,7 +122,8 @@ def new_module(
                 root[node.target] = _own_copy(attribute_of(gm, node.target))
     root = {target: root[target] for target in sorted(root, key=lambda t: ranks.get(t, len(ranks)))}
     # A lazy module picks up a backend's edits without `recompile()`, and 2.3's modules were lazy.
-    result = (_LazyGraphModule if isinstance(gm, _LazyGraphModule) else fx.GraphModule)(root, graph)
+    lazy_class = fx._lazy_graph_module._LazyGraphModule
+    result = (lazy_class if isinstance(gm, lazy_class) else fx.GraphModule)(root, graph)
     for name, child in gm.named_children():
         if name.startswith("saved_tensors_hooks"):  # No node uses these, but AOTAutograd does.
             result.add_module(name, child)
@@ -177,8 +177,8 @@ def _sources(gm: fx.GraphModule, added: Mapping[str, Member]) -> dict[str, Sourc
 def without_lazy_forward(compiled: Code) -> Code:
     """Return the code, with a lazy module compiled. Its old `forward` would do so at every call."""
     owner = getattr(compiled, "__self__", compiled)
-    if isinstance(owner, _LazyGraphModule):
-        _LazyGraphModule.force_recompile(owner)
+    if isinstance(owner, fx._lazy_graph_module._LazyGraphModule):
+        type(owner).force_recompile(owner)
         if getattr(compiled, "__name__", "") == "_lazy_forward":
             return owner.forward
     return compiled

@@ -6,20 +6,21 @@ No guard here tells one model from another while a trace can be shared. The cach
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalStateSource, LocalSource
-from torch.fx.experimental.symbolic_shapes import guard_int
 
+from .._base.code import Code
 from .._base.static import is_a
 from .frame import Frame
 from .modules import HOOK_STORES
 from .sources import Source, attribute_source
+
+# A value that has lasted for so many calls was worth its compilation. Only quicker changes count
+# towards the limits on how often a weight, a size or a number may change.
+STEADY_CALLS = 16
 
 
 @dataclass
@@ -28,14 +29,39 @@ class GuardHistory:
 
     # By path: the values of a number, the shapes of a weight, or the hooks of a module.
     values: dict[str, set[Hashable]] = field(default_factory=dict)
+    # Those of them that have come since the function last ran steadily without a new trace.
+    recent_values: dict[str, set[Hashable]] = field(default_factory=dict)
+    # The calls since the latest trace, as far as they were of traces in which compat fixed a size.
+    calls: int = 0
+    # An earlier trace does not count against the recompile limit of every frame.
+    has_hidden_trace: bool = False
 
     def count_others(self, path: str, value: Hashable) -> int:
         """Return how many other values have been guarded at this path."""
         return len(self.values.get(path, set()) - {value})
 
+    def count_recent_others(self, path: str, value: Hashable) -> int:
+        """Return how many other values have been guarded at this path in quick succession."""
+        return (
+            0 if self.calls >= STEADY_CALLS else len(self.recent_values.get(path, set()) - {value})
+        )
+
     def add(self, values: Mapping[str, Hashable]) -> None:
+        if self.calls >= STEADY_CALLS:
+            self.recent_values.clear()
+        self.calls = 0
         for path, value in values.items():
             self.values.setdefault(path, set()).add(value)
+            self.recent_values.setdefault(path, set()).add(value)
+
+    def counting(self, code: Code) -> Code:
+        """Return code that also counts its calls."""
+
+        def counted(*args: object) -> object:
+            self.calls += 1
+            return code(*args)
+
+        return counted
 
 
 @dataclass(frozen=True)
@@ -58,30 +84,54 @@ def history_of(frame: Frame) -> GuardHistory:
 
 def install(frame: Frame, guards: Guards) -> None:
     """Add the guards to the trace, and say against whose recompile limit it counts."""
+    dynamo = torch._dynamo
     for symbol in guards.integers:
-        guard_int(symbol)
+        torch.fx.experimental.symbolic_shapes.guard_int(symbol)
     for source in guards.hooked_modules:
         for store in HOOK_STORES:
-            install_guard(attribute_source(source, store).make_guard(GuardBuilder.SEQUENCE_LENGTH))
+            check = dynamo.guards.GuardBuilder.SEQUENCE_LENGTH
+            dynamo.guards.install_guard(attribute_source(source, store).make_guard(check))
     history = history_of(frame)
     modules = [name for name, value in frame.locals.items() if is_a(value, nn.Module)]
     if any(history.count_others(path, value) for path, value in guards.values.items()):
-        install_guard(GlobalStateSource().make_guard(_count_against_nothing))
-    elif guards.holds_model and modules:
-        install_guard(LocalSource(modules[0]).make_guard(_count_against_instance))
+        # The bare backend would not have needed this trace, so it counts against no limit.
+        _count_only_for("<compat>", Guards, history)
+    else:
+        if history.has_hidden_trace and dynamo.config.error_on_recompile:
+            _raise_for_recompilation(frame)
+        if guards.holds_model and modules:
+            # Each instance has its own limit, as on 2.3, so that blocks of twelve widths compile.
+            _count_only_for(modules[0], frame.locals[modules[0]], history)
     history.add(guards.values)
 
 
-# Dynamo counts a trace against a frame's limit only if the frame has the objects that are listed
-# in the trace's `id_matched_objs`. These two "guards" list an object there, and check nothing.
+def _count_only_for(name: str, value: object, history: GuardHistory) -> None:
+    """Have the trace count against the recompile limit only of frames with this variable.
+
+    Dynamo goes by the objects in a trace's `id_matched_objs`. The guard here checks nothing.
+    """
+    reference, history.has_hidden_trace = weakref.ref(value), True
+
+    def list_object(builder: object, guard: object) -> None:
+        getattr(builder, "id_matched_objs", {})[name] = reference
+
+    _run_with_guards(list_object)
 
 
-def _count_against_instance(builder: Any, guard: Any) -> None:
-    """Give each instance its own limit, as on 2.3, so that blocks of twelve widths all compile."""
-    name = guard.originating_source.local_name
-    builder.id_matched_objs[name] = weakref.ref(builder.scope["L"][name])
+def _raise_for_recompilation(frame: Frame) -> None:
+    """Raise as `error_on_recompile` does, where Dynamo has overlooked a trace that compat hid."""
+    # At this stage Dynamo lets an AssertionError pass, and would wrap a plain RecompileError.
+    bases = torch._dynamo.exc.RecompileError, AssertionError
+    code, error_class = frame.code, type("RecompileError", bases, {})
+    message = f"Recompiling function {code.co_name} in {code.co_filename}:{code.co_firstlineno}"
+
+    def fail(builder: object, guard: object) -> None:
+        raise error_class(message)
+
+    _run_with_guards(fail)
 
 
-def _count_against_nothing(builder: Any, guard: Any) -> None:
-    """Exempt a trace that the bare backend would not have needed."""
-    builder.id_matched_objs["<compat>"] = weakref.ref(Guards)
+def _run_with_guards(function: Callable[[object, object], None]) -> None:
+    """Have Dynamo call the function while it builds the trace's guards, after the backend."""
+    guard = torch._dynamo.source.GlobalStateSource().make_guard(function)
+    torch._dynamo.guards.install_guard(guard)

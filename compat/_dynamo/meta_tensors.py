@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .fakes import OperatorLog
 
@@ -43,6 +42,6 @@ def as_meta(value: Any) -> Any:
 
 def fits_meta(example: object) -> bool:
     """Tell whether the example is a plain fake tensor with fixed sizes."""
-    if type(example) is not FakeTensor or example.layout is not torch.strided:
+    if type(example) is not torch._subclasses.FakeTensor or example.layout is not torch.strided:
         return False
     return all(type(size) is int for size in (*example.shape, *example.stride()))

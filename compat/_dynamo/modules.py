@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.mutation_guard import GenerationTracker
-from torch._dynamo.variables.functions import UserMethodVariable
 from torch.nn.utils import parametrize
 
 from .._base import static
+from .._base.code import Code
 from .fakes import is_being_traced
 from .frame import Frame
 from .sources import Source
 
 _FORWARD_HOOK_STORES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_STORES = (*_FORWARD_HOOK_STORES, "_backward_pre_hooks", "_backward_hooks")
+_hook_stores_of = operator.attrgetter(*HOOK_STORES)
 
 
 class Modules:
@@ -67,7 +68,7 @@ class Modules:
         defined_in = static.module_name(forward)
         return (
             # Libraries such as unit-scaling patch this method, to have Dynamo trace into `forward`.
-            static.from_torch(UserMethodVariable.call_function)
+            static.from_torch(torch._dynamo.variables.functions.UserMethodVariable.call_function)
             and defined_in.startswith("torch.nn.")
             and not defined_in.startswith("torch.nn.parallel")
             and forward is not nn.Module.forward
@@ -107,7 +108,7 @@ def _is_sequence(module: nn.Module) -> bool:
 
 def is_made_in_this_call(module: nn.Module) -> bool:
     """Tell whether the compiled function has made it, ahead of a graph break."""
-    return bool(GenerationTracker.check(module))
+    return bool(torch._dynamo.mutation_guard.GenerationTracker.check(module))
 
 
 def is_sharded(module: nn.Module | None) -> bool:
@@ -139,16 +140,23 @@ def forward_hook_stores(layer: nn.Module) -> list[object]:
     return [vars(part)[name] for part in layer.modules() for name in _FORWARD_HOOK_STORES]
 
 
-def intercept_calls(layer: nn.Module, function: Callable[..., object] | None) -> None:
-    """Have calls of the layer go to `function`, or no longer. Copies and pickles are unaffected."""
-    if function is None:
-        vars(layer).pop("_compiled_call_impl", None)
-    else:
-        vars(layer)["_compiled_call_impl"] = function
+def any_hooks(parts: Iterable[nn.Module | None]) -> bool:
+    """Tell quickly whether one of these modules has a hook. Their children are not looked at."""
+    return any(map(any, map(_hook_stores_of, parts)))
 
 
-def call_unintercepted(layer: nn.Module, /, *args: object, **kwargs: object) -> object:
-    return layer._call_impl(*args, **kwargs)
+def intercept_calls(layer: nn.Module, function: Code) -> Callable[[], object]:
+    """Send calls of the layer to `function`, and return the function that ends this.
+
+    Copies and pickles of the layer are unaffected.
+    """
+    vars(layer)["_compiled_call_impl"] = function
+    return functools.partial(vars(layer).pop, "_compiled_call_impl", None)
+
+
+def unintercepted(layer: nn.Module) -> Code:
+    """Return the function that calls the layer itself, whatever intercepts its calls."""
+    return layer._call_impl
 
 
 def keep_fused_kernels(layer: nn.Module) -> None:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.amp import autocast_mode
 from torch.fx.node import Argument, Target
 
 from .examples import example_of
 
-ENTER_AUTOCAST, EXIT_AUTOCAST = autocast_mode._enter_autocast, autocast_mode._exit_autocast
-MODE_SWITCHES = (torch._C._set_grad_enabled, ENTER_AUTOCAST, EXIT_AUTOCAST)
-ASSERT_SCALAR = torch.ops.aten._assert_scalar.default
+# Private functions go by their qualified names, so that importing compat does not need them.
+ENTER_AUTOCAST = "torch.amp.autocast_mode._enter_autocast"
+EXIT_AUTOCAST = "torch.amp.autocast_mode._exit_autocast"
+MODE_SWITCHES = ("torch._C._set_grad_enabled", ENTER_AUTOCAST, EXIT_AUTOCAST)
+ASSERT_SCALAR = "torch.ops.aten._assert_scalar.default"
 DATA = "torch._C._autograd._get_data_attr"
 FUSED_ENCODER = "torch._transformer_encoder_layer_fwd"
 FUNCTION_APPLY = "torch.ops.higher_order.autograd_function_apply"
@@ -88,6 +91,12 @@ def display_name(node: fx.Node) -> str:
 
 
 def _function_name(target: Target) -> str:
+    # Other callables may be unhashable, or the user's, which a cache would keep alive.
+    is_builtin = type(target) is types.BuiltinFunctionType and target.__self__ is None
+    return _cached_name(target) if is_builtin else _look_up_name(target)
+
+
+def _look_up_name(target: Target) -> str:
     if isinstance(target, torch._ops.HigherOrderOperator):  # Its module differs by release.
         return f"torch.ops.higher_order.{target.name()}"
     if isinstance(target, str) or not hasattr(target, "__name__"):
@@ -96,6 +105,9 @@ def _function_name(target: Target) -> str:
         return fx.node._get_qualified_name(target).replace("_operator.", "operator.", 1)
     except (RuntimeError, AttributeError):  # It belongs to no module.
         return str(target.__name__)
+
+
+_cached_name = functools.cache(_look_up_name)
 
 
 def old_spelling(node: fx.Node) -> Call | None:
@@ -156,13 +168,16 @@ def can_be_spelled_out(node: fx.Node) -> bool:
     return name in _RMS_NORMS or (is_attention and "enable_gqa" in node.kwargs)
 
 
-def compile_queries() -> list[object]:
-    """Return the functions of this release that answer True while Dynamo traces."""
-    modules = (torch.compiler, torch._dynamo, torch._utils)
-    names = ("is_compiling", "is_dynamo_compiling")
+def dynamo_functions(*names: str) -> list[object]:
+    """Return the functions with these names that this torch has, such as `is_compiling`."""
+    modules = [getattr(torch, name, torch) for name in ("compiler", "_dynamo", "_utils")]
     return [vars(module)[name] for module in modules for name in names if name in vars(module)]
 
 
-GRAPH_BREAK = torch._dynamo.graph_break
+def is_call_of(node: fx.Node, *qualified_names: str) -> bool:
+    """Tell whether the node calls one of the functions with these qualified names."""
+    return node.op == "call_function" and _function_name(node.target) in qualified_names
+
+
 # Attributes of a function: Dynamo must not trace it, or traces this other one in its place.
 DISABLE, INLINE = "_torchdynamo_disable", "_torchdynamo_inline"

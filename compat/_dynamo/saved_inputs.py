@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
-from torch._subclasses.fake_tensor import FakeTensor
 
 from .examples import SYMBOLIC, dimensions, example_of, float_symbol, is_symbol
 from .fakes import any_fake
@@ -36,7 +34,7 @@ class SavedInputs:
     """What Dynamo knows of a graph's inputs while it calls the backend. It holds no real tensor."""
 
     def __init__(self, gm: fx.GraphModule, examples: Sequence[Any]) -> None:
-        context: Any = TracingContext.get()
+        context: Any = torch._guards.TracingContext.get()
         self.shape_env = context.fake_mode.shape_env
         nodes = placeholders(gm.graph)
         self._fakes = list(map(example_of, nodes))
@@ -48,7 +46,9 @@ class SavedInputs:
         for position, (fake, example) in enumerate(zip(self._fakes, examples, strict=True)):
             if isinstance(example, SYMBOLIC):
                 self._symbolic_examples[position] = example
-            elif type(example) is FakeTensor:  # Its `grad_fn` would lead to the traced weights.
+            elif (
+                type(example) is torch._subclasses.FakeTensor
+            ):  # Its `grad_fn` would lead to the traced weights.
                 self._symbolic_examples[position] = detached_like(example, example)
             elif isinstance(example, torch.Tensor) and example in context.tensor_to_context:
                 self._contexts[position] = context.tensor_to_context[example]
@@ -64,7 +64,7 @@ class SavedInputs:
     def copy_symbols(self, args: Sequence[Any], fake_mode: Any) -> SymbolCopier:
         """Give the compilation under way the trace's symbols, with their values in `args`."""
         if any_fake(list(self._symbolic_examples.values())):
-            fake_mode = TracingContext.get().fake_mode
+            fake_mode = torch._guards.TracingContext.get().fake_mode
         return SymbolCopier(self.shape_env, fake_mode, self.symbol_values(args))
 
     def renew(
@@ -78,7 +78,7 @@ class SavedInputs:
 
         `positions` says where among Dynamo's `args` each of its inputs is.
         """
-        context: Any = TracingContext.get()
+        context: Any = torch._guards.TracingContext.get()
         fake_mode = copier.fake_mode
         if self.shape_env.var_to_range:
             copier.renew_examples(gm)

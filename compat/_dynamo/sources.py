@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
-from torch._dynamo import guards
-from torch._dynamo.source import AttrSource, ParamBufferSource
 
 from .._base import static
 from .._base.paths import AccessPath, item_path, local_path
@@ -122,17 +120,17 @@ class Locator:
             return _attribute(base, _ATTRIBUTES.get(kind) or source.member)
         if not hasattr(source, "index"):
             return Location()
-        key = source.index
+        key, position = source.index, 0
         if type(key).__name__ == "ConstDictKeySource":
             keys = static.entries(base.value)
-            key = keys[key.index][0] if keys else key.index
+            key, position = keys[key.index][0] if keys else key.index, key.index
         if base.path and base.path.base and base.path.key in (*static.MODULE_STORES, "__dict__"):
             module_source = source.base
             while type(module_source).__name__.endswith(_TRANSPARENT):
                 module_source = module_source.base
             path = _member_path(base.path.base, self(module_source.base).value, key)
             return _item(base, key)._replace(path=path)
-        return _item(base, key)
+        return _item(base, key, position)
 
 
 def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
@@ -152,6 +150,7 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
         return variables[text]
 
     results = ", ".join(map(variable, sources))
+    guards = torch._dynamo.guards
     scope: dict[str, Any] = dict(
         getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
     )
@@ -191,7 +190,7 @@ def _attribute(base: Location, name: str) -> Location:
     return base._replace(path=AccessPath(base.path, "attr", name), value=value)
 
 
-def _item(base: Location, key: object) -> Location:
+def _item(base: Location, key: object, position: int = 0) -> Location:
     if base.path is None:
         return base
     container, value = base.value, MISSING
@@ -204,7 +203,7 @@ def _item(base: Location, key: object) -> Location:
     elif is_a(container, nn.Module):  # Up to 2.4, containers are indexed as the user does.
         path = AccessPath(base.path, "entry", key)
         return base._replace(path=path, value=static.stored(container, str(key)))
-    return base._replace(path=item_path(base.path, container, key), value=value)
+    return base._replace(path=item_path(base.path, container, key, position), value=value)
 
 
 def is_gradient(source: Source) -> bool:
@@ -217,12 +216,12 @@ def is_gradient(source: Source) -> bool:
 
 
 def attribute_source(source: Source, name: str) -> Source:
-    return AttrSource(source, name)
+    return torch._dynamo.source.AttrSource(source, name)
 
 
 def weight_source(layer_source: Source, dotted_name: str) -> Source:
     """Return a source for a layer's weight. AOTAutograd wants it unlike any direct use's."""
     *children, name = dotted_name.split(".")
     for child in children:
-        layer_source = AttrSource(layer_source, child)
-    return ParamBufferSource(layer_source, name)
+        layer_source = torch._dynamo.source.AttrSource(layer_source, child)
+    return torch._dynamo.source.ParamBufferSource(layer_source, name)

@@ -7,7 +7,6 @@ surroundings of any compilation, and the guards that it adds become the stub's.
 
 from __future__ import annotations
 
-import copy
 import functools
 import threading
 import types
@@ -17,23 +16,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame
-from torch._dynamo.mutation_guard import GenerationTracker
-from torch._dynamo.source import GetItemSource, LocalSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.builder import TrackedFake
-from torch._guards import TracingContext
 
+from .._base.code import Code
+from .._faults import call_outside, is_ours
 from . import floats
-from .backends import Code, forget_tensors
 from .examples import example_of
 from .frame import STUB_NAME, Frame
 from .inputs import placeholders
 from .saved_inputs import SavedInputs, SymbolReader
+from .shared_state import SavedStreams, leave_call_uncounted
 from .symbols import guarded_symbols
+from .tracing import forget_tensors
 
-# Dynamo compiles in one thread at a time.
-COMPILE_LOCK = convert_frame.compile_lock
 _MARKER = torch.empty(0, device="cpu")
 # Has the `request` of the stub that runs in this thread.
 _running = threading.local()
@@ -87,30 +81,36 @@ class Stub:
         """
         settings, outer_request = self._settings, getattr(_running, "request", None)
         if compile_ is None:
-            context: Any = eval_frame.RunOnlyContext()
+            context: Any = torch._dynamo.eval_frame.RunOnlyContext()
         else:
             backend = _named_backend(settings.backend_name)
             context = torch._dynamo.optimize(backend, nopython=settings.is_fullgraph)
+        leave_call_uncounted(context)
         symbols = tuple(self._inputs.symbol_values(args).values())
-        state = _CallState()
+        state = SavedStreams()
         _running.request = request = _Request(
             functools.partial(self._compile, args, compile_, state)
         )
         try:
             values = map(variables.get, settings.variable_names)
-            context(self._function)(_operation, _MARKER, symbols, *values)
+            call_outside(context(self._function), _operation, _MARKER, symbols, *values)
         finally:
             _running.request = outer_request
             state.restore()
+        if request.fault is not None:
+            raise request.fault
         if request.selected is not None:
             return self._codes[request.selected]
         if not self._codes and self.error is None:  # Let Dynamo try again at the next call.
-            eval_frame.reset_code(self._function.__code__)
+            torch._dynamo.eval_frame.reset_code(self._function.__code__)
         return None
 
-    def _compile(self, args: Any, compile_: Any, state: _CallState, fake_mode: Any) -> int:
+    def _compile(self, args: Any, compile_: Any, state: SavedStreams, fake_mode: Any) -> int:
         """Call the backend within Dynamo's compilation of the stub. Return the code's index."""
-        output, context = InstructionTranslator.current_tx().output, TracingContext.get()
+        output, context = (
+            torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output,
+            torch._guards.TracingContext.get(),
+        )
         output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
         getattr(context, "traced_code", [])[:] = self._settings.traced_code
         state.restore(output)
@@ -119,7 +119,7 @@ class Stub:
             self._codes.append(compile_(functools.partial(self._renew, args, fake_mode)))
         except Exception as error:
             self.error = repr(error)
-            if not isinstance(error, floats.RESTARTS):
+            if not floats.asks_for_constants(error):
                 raise
             floats.cancel_restart()  # The backend wants a constant for a float that is an input.
             self._codes.append(None)
@@ -140,13 +140,17 @@ class Stub:
         self, args: Any, fake_mode: Any, gm: fx.GraphModule, positions: Sequence[int]
     ) -> list[object]:
         """Give the compilation the trace's symbols, and say where its guards find their values."""
-        output = InstructionTranslator.current_tx().output
+        output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
         copier = self._inputs.copy_symbols(args, fake_mode)
         for index, (symbol, value) in enumerate(self._inputs.symbol_values(args).items()):
             if type(value) in (int, float) and symbol not in output.shape_env.replacements:
-                source = GetItemSource(LocalSource("<symbols>"), index)
+                source = torch._dynamo.source.GetItemSource(
+                    torch._dynamo.source.LocalSource("<symbols>"), index
+                )
                 number = copier.number(symbol, type(value))
-                output.tracked_fakes.append(TrackedFake(number, source, None))
+                output.tracked_fakes.append(
+                    torch._dynamo.variables.builder.TrackedFake(number, source, None)
+                )
         return self._inputs.renew(args, copier, gm, positions)
 
 
@@ -158,27 +162,8 @@ class _Request:
     compile: Callable[[Any], int]
     # The index of the code whose guards have held.
     selected: int | None = None
-
-
-class _CallState:
-    """What the compiled call under way still needs, and a nested compiled call resets.
-
-    That is Dynamo's count of calls, and from torch 2.10 its table of streams and events.
-    """
-
-    def __init__(self) -> None:
-        module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
-        self._table: Any = getattr(module, "index_to_external_object_weakref", [])
-        self._kept: list[object] = getattr(module, "keep_alive", [])
-        self._saved = copy.copy(self._table), list(self._kept), GenerationTracker.generation
-
-    def restore(self, output: Any = None) -> None:
-        """Put it back, also into a compilation's `output`, whose backend may run its graph."""
-        streams, self._kept[:], GenerationTracker.generation = self._saved
-        self._table.clear()
-        (self._table.update if isinstance(streams, dict) else self._table.extend)(streams)
-        if hasattr(output, "user_objects"):
-            output.user_objects.weakrefs[:] = streams
+    # A failure of compat's during the compilation, which Dynamo would report as the backend's.
+    fault: Exception | None = None
 
 
 def is_stub_graph(gm: fx.GraphModule) -> bool:
@@ -200,8 +185,17 @@ def compile_stub(gm: fx.GraphModule, example_inputs: object) -> Code:
 @functools.cache
 def _named_backend(name: str) -> Code:
     """Return `compile_stub` under the name that Dynamo's messages should show."""
-    backend = functools.partial(compile_stub)
-    backend.__name__ = name  # type: ignore[attr-defined]
+
+    def backend(gm: fx.GraphModule, example_inputs: object) -> Code:
+        try:
+            return compile_stub(gm, example_inputs)
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            _running.request.fault = error
+            return gm.forward
+
+    backend.__name__ = name
     return backend
 
 
@@ -221,4 +215,7 @@ def _count_guards(context: Any) -> int:
 
 def follows_a_stance() -> bool:
     """Tell whether the user has restricted compiling with `torch.compiler.set_stance`."""
-    return getattr(getattr(eval_frame, "_stance", None), "stance", "default") != "default"
+    return (
+        getattr(getattr(torch._dynamo.eval_frame, "_stance", None), "stance", "default")
+        != "default"
+    )

@@ -10,10 +10,6 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.sym_node import SymNode
-from torch.utils._pytree import tree_map
-from torch.utils._sympy.singleton_int import SingletonInt
 
 from .examples import SYMBOLIC, storages
 
@@ -68,23 +64,25 @@ class SymbolCopier:
     def number(self, expression: Any, kind: type) -> Any:
         """Return a symbolic int, float or bool for a sympy expression."""
         value = sympy.sympify(expression.xreplace(self._values))
-        hint = None if value.free_symbols or value.has(SingletonInt) else kind(value)
+        hint = None if value.free_symbols or value.has(_ragged_size_class()) else kind(value)
         hint = self._ragged_sizes.get(expression, hint)
         symbolic_class = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
-        return symbolic_class(SymNode(expression, self._env, kind, hint))
+        return symbolic_class(fx.experimental.sym_node.SymNode(expression, self._env, kind, hint))
 
     def example(self, value: Any) -> Any:
         """Return a copy of a node's example value. Tensor subclasses and sparse tensors stay."""
         if isinstance(value, SYMBOLIC):
             return self.number(value.node._expr, value.node.pytype)
-        if type(value) is FakeTensor and value.layout is torch.strided:
+        if type(value) is torch._subclasses.FakeTensor and value.layout is torch.strided:
             if id(value) not in self._tensors:
                 self._tensors[id(value)] = self._tensor(value)
             return self._tensors[id(value)]
         if type(value) is torch.Size:
             return torch.Size(map(self.example, value))
         return (
-            tree_map(self.example, value) if isinstance(value, (tuple, list)) and value else value
+            torch.utils._pytree.tree_map(self.example, value)
+            if isinstance(value, (tuple, list)) and value
+            else value
         )
 
     def _tensor(self, old: torch.Tensor) -> torch.Tensor:
@@ -133,5 +131,10 @@ class SymbolCopier:
 
 def _to_sympy(value: Any) -> Any:
     if isinstance(value, torch.SymInt):
-        return SingletonInt(value.node.nested_int(), coeff=value.node.nested_int_coeff())
+        return _ragged_size_class()(value.node.nested_int(), coeff=value.node.nested_int_coeff())
     return sympy.sympify(value)
+
+
+def _ragged_size_class() -> Any:
+    """Return the sympy class that stands for the ragged size of a jagged tensor."""
+    return torch.utils._sympy.singleton_int.SingletonInt

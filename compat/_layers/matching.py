@@ -31,10 +31,6 @@ class Unfoldable(Exception):
     """The layer stays inlined. The message says why."""
 
 
-class UnsafeToFold(Unfoldable):
-    """The layer could be folded, but then a backend could fail or damage the model."""
-
-
 @dataclass(frozen=True)
 class Operand:
     """An argument that is no constant. Without a node, the walk does not know it."""
@@ -151,9 +147,9 @@ class Matcher:
         if any(map(self._frame.assigns_to, [*modules, *stores])):
             raise Unfoldable("the compiled code assigns to it")
         if any(map(caches_parametrizations, modules)):
-            raise UnsafeToFold("tracing it would fill the cache of parametrize.cached()")
+            raise Unfoldable("tracing it would fill the cache of parametrize.cached()")
         if any("forward" in vars(module) for module in modules):
-            raise UnsafeToFold("a part of it has its own forward, which is bound to the model")
+            raise Unfoldable("a part of it has its own forward, which is bound to the model")
         if has_user_code(layer) and self._frame.has_side_effects:
             raise Unfoldable("it holds code of yours, whose side effects could run twice")
 

@@ -138,9 +138,9 @@ class Prover:
             layer = copy_layer(region.layer, to_fake)
             args, kwargs = fx.map_arg(call, values.__getitem__)
             inputs = [*aliases.values(), *fake_weights.values()]
-            with mode, new_log(inputs) as layer_log:
+            with mode, new_log(inputs).recording() as layer_log:
                 result = layer.forward(*args, **kwargs)
-            with mode, new_log(inputs) as nodes_log:
+            with mode, new_log(inputs).recording() as nodes_log:
                 for node in region.nodes:
                     values[node] = _run(node, values)
         if layer_log.operators != nodes_log.operators:

@@ -67,9 +67,9 @@ def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, Autocasts]]:
     """Yield each node that is a call, with the autocasts that are active there."""
     autocasts: Autocasts = ()
     for node in graph.nodes:
-        if node.target is operators.ENTER_AUTOCAST:
+        if operators.is_call_of(node, operators.ENTER_AUTOCAST):
             autocasts += (node.args,)
-        elif node.target is operators.EXIT_AUTOCAST:
+        elif operators.is_call_of(node, operators.EXIT_AUTOCAST):
             autocasts = autocasts[:-1]
         if node.op.startswith("call"):
             yield node, autocasts
@@ -77,7 +77,7 @@ def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, Autocasts]]:
 
 def _serves_others(node: fx.Node, inside: set[fx.Node]) -> bool:
     """Tell whether it works on the sizes of a layer's inputs, which later nodes may use."""
-    on_sizes = is_scalar(node) or node.target is operators.ASSERT_SCALAR
+    on_sizes = is_scalar(node) or operators.is_call_of(node, operators.ASSERT_SCALAR)
     return on_sizes and inside.isdisjoint(node.all_input_nodes)
 
 

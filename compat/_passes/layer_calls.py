@@ -21,7 +21,6 @@ from .._layers.matching import (
     LayerCall,
     Operand,
     Unfoldable,
-    UnsafeToFold,
     has_user_code,
     map_operands,
 )
@@ -64,7 +63,6 @@ class PlannedCall:
 class _Failure(NamedTuple):
     layer: nn.Module
     reason: Unfoldable
-    is_strict: bool
 
 
 class CallPlanner:
@@ -97,8 +95,7 @@ class CallPlanner:
                 raise Unfoldable("Dynamo cannot guard it")
             match = self._walked.matcher.match(region, seen)
         except Unfoldable as reason:
-            is_strict = not is_method and not isinstance(reason, UnsafeToFold)
-            self._failures.append(_Failure(layer, reason, is_strict))
+            self._failures.append(_Failure(layer, reason))
             return None
 
         decisions.written_weights.update(dict.fromkeys(written.values(), id(layer)))
@@ -129,12 +126,12 @@ class CallPlanner:
         """Add one problem for all the layers that stay inlined."""
         if not self._failures:
             return
-        first = max(self._failures, key=lambda failure: failure.is_strict)
+        first = self._failures[0]
         path = self._path(first.layer)
         name = self._analysis.declaration.declared_path(path) if path else "?"
         more = f" and {len(self._failures) - 1} more" if len(self._failures) > 1 else ""
         text = f"the layer {name}{more} cannot be a call_module node: {first.reason}. {REMEDY}"
-        self._decisions.problems.append(Problem("inlined-layer", text, is_strict=first.is_strict))
+        self._decisions.problems.append(Problem("inlined-layer", text))
 
     def _path(self, layer: nn.Module) -> AccessPath | None:
         dynamos_path = self._analysis.locate(self._walked.modules.source(layer)).path
@@ -149,7 +146,7 @@ class CallPlanner:
             is_also_an_input = node in self._inputs and not self._inputs[node].is_owned
             is_in_another = self._decisions.written_weights.get(node, id(layer)) != id(layer)
             if is_also_an_input or is_in_another or counts[tensor_id] > 1:
-                raise UnsafeToFold("it shares a weight that the graph changes in place")
+                raise Unfoldable("it shares a weight that the graph changes in place")
 
     def _floats_used_by(self, nodes: Set[fx.Node]) -> set[str]:
         """Return the float inputs that lead into these nodes. A layer reads its own `eps`."""

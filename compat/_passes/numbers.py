@@ -54,14 +54,14 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
                 repeats[name] = first.node.name
                 decisions.removed_inputs[name] = f"same as {first.record.path}"
         elif number.role == "int" and wants_constants and _was_constant(number):
-            if history.count_others(path, hint(number.value)) < MAX_FIXED_VALUES:
+            if history.count_recent_others(path, hint(number.value)) < MAX_FIXED_VALUES:
                 integers[name] = decisions.fixed_values[path] = hint(number.value)
                 decisions.fixed_symbols.append(number.value)
             else:
                 decisions.fixed_values[path] = "any"
                 text = f"{path} stays an input, because it keeps changing. Make it a tensor"
                 decisions.problems.append(
-                    Problem("changing-integer", f"{text}, or pass floats='inputs'", is_strict=False)
+                    Problem("changing-integer", f"{text}, or pass floats='inputs'")
                 )
     decisions.removed_inputs |= {name: f"constant {value!r}" for name, value in integers.items()}
     # A float that Dynamo has made a constant itself leaves its arithmetic in the graph.

@@ -41,13 +41,11 @@ def choose(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         path = weight.record.path
         sizes = [size for size in example_of(weight.node).shape if isinstance(size, torch.SymInt)]
         sizes = [size for size in sizes if type(hint(size)) is int]
-        if sizes and history.count_others(path, weight.value.shape) >= MAX_FIXED_VALUES - 1:
+        if sizes and history.count_recent_others(path, weight.value.shape) >= MAX_FIXED_VALUES - 1:
             decisions.resized_weights.add(weight)
             decisions.fixed_values[path] = "any"
             text = f"{path} stays an input, because its size keeps changing. Pass weights='inputs'"
-            decisions.problems.append(
-                Problem("resized-weight", f"{text} to accept that", is_strict=False)
-            )
+            decisions.problems.append(Problem("resized-weight", f"{text} to accept that"))
             continue
         decisions.weights.append(weight)
         decisions.removed_inputs[weight.node.name] = "unused"

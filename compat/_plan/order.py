@@ -12,13 +12,13 @@ from .._base.paths import Key, NumberKey
 from .._dynamo.release import RELEASE
 from .._options import Options
 from .._problems import Problem
-from .._records import Basis, Received, comparable_path
+from .._records import Basis, Received, comparable_path, spelled_as_in
 from .._walk.result import WalkResult
 from . import pins
 
 _UNCERTAIN = (
-    "torch 2.3's input order is not certain, because {}. Inputs from there on follow their first "
-    "use in the graph. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
+    "torch 2.3's input order is not certain, because {}. Inputs from there on would follow their "
+    "first use in the graph. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
 )
 Inputs = list[AnalysedInput]
 
@@ -87,7 +87,7 @@ def _signature_rank(declaration: Declaration, graph_input: AnalysedInput) -> tup
 
 
 def _as_pinned(analysis: Analysis, inputs: Inputs, pin: Received) -> Inputs:
-    by_path = {comparable_path(given.record.path): given for given in inputs}
+    by_path = {comparable_path(spelled_as_in(pin.paths, i.record.path)): i for i in inputs}
     by_path |= {given.record.path: given for given in inputs}
     matches = (by_path.get(i.path) or by_path.get(comparable_path(i.path)) for _, i in pin.inputs)
     recorded = dict.fromkeys(filter(None, matches))
@@ -114,12 +114,7 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
         uncertain = [given for given in inputs if given.key not in walk.realised]
         path = uncertain[0].record.path if uncertain else ""
         problem, enough = _uncertain(f"no code was seen to use {path}"), 1
-    if len(uncertain) < enough:
-        return None
-    # 1.0.0 made attributes of all a module's tensors, and so had no doubt about their places.
-    if sum(not given.location.is_owned for given in uncertain) < enough:
-        return problem._replace(is_strict=False)
-    return problem._replace(is_strict=sum(not given.location.is_owned for given in inputs) > 1)
+    return problem if len(uncertain) >= enough else None
 
 
 def _uncertain(reason: str) -> Problem:

@@ -47,7 +47,7 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
     # Without stores, every release returns the values in the order of the result.
     if lost and walked.frame.fills_objects:
         text = _UNCERTAIN.format(f"the result of {lost[0].name}")
-        return OutputOrder(positions, (Problem("uncertain-outputs", text, is_strict=False),))
+        return OutputOrder(positions, (Problem("uncertain-outputs", text),))
     return OutputOrder(positions)
 
 

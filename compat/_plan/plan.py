@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .._analysis.result import Analysis, WalkedFrame
-from .._dynamo.graphs import is_ddp_part
+from .._dynamo.graphs import is_ddp_part, outputs_of
 from .._dynamo.guards import Guards
 from .._dynamo.modules import hook_ids, module_id
 from .._dynamo.release import RELEASE
+from .._faults import as_problem
 from .._options import Options
 from .._passes import (
     autograd_functions,
@@ -33,21 +35,29 @@ from .._rewrite.rebuild import blaming
 from . import order, outputs
 from .placeholders import placeholder_names
 
-# Each planner with the name of its rewrite. A planner sees what the earlier ones have decided.
-_PLANNERS = (
-    ("weights", weights.choose),
-    ("layers", layers.plan),
-    ("identities", identities.plan),
-    ("numbers", numbers.plan),
-    ("sizes", sizes.plan),
-    ("operators", operators.plan),
-    ("weights", weights.plan),
-    ("autograd functions", autograd_functions.plan),
-    ("spelled-out operators", spell_out.plan),
-    ("metadata", metadata.plan),
+
+class Pass(NamedTuple):
+    # The name of the rewrite that it plans, which messages show.
+    name: str
+    plan: Callable[[Analysis, Options, Decisions], None]
+    # Rewrites are applied by stage. Within one, they follow the order in which they were planned.
+    stage: int
+
+
+# In the order of planning: a planner sees what the earlier ones have decided. Numbers and
+# identities are rewritten first, because they need nodes that folding a layer erases.
+PASSES = (
+    Pass("weights", weights.choose, stage=4),
+    Pass("layers", layers.plan, stage=2),
+    Pass("identities", identities.plan, stage=1),
+    Pass("numbers", numbers.plan, stage=0),
+    Pass("sizes", sizes.plan, stage=4),
+    Pass("operators", operators.plan, stage=3),
+    Pass("weights", weights.plan, stage=4),
+    Pass("autograd functions", autograd_functions.plan, stage=4),
+    Pass("spelled-out operators", spell_out.plan, stage=4),
+    Pass("metadata", metadata.plan, stage=4),
 )
-# These rewrites are applied first, because they need the nodes that folding a layer erases.
-_APPLIED_FIRST = ("numbers", "identities", "layers", "operators")
 _UNGUARDED = Problem(
     "no-guards",
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
@@ -72,7 +82,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     decisions = Decisions()
     if analysis.guardable is None and not RELEASE.is_reference and _would_hold(analysis, options):
         decisions.problems.append(_UNGUARDED)
-    for name, planner in _PLANNERS:
+    for name, planner, _ in PASSES:
         if name not in failed and not (name == "identities" and "layers" in failed):
             with blaming(name):
                 planner(analysis, options, decisions)
@@ -97,19 +107,23 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
         with blaming("outputs"):
             output_order = outputs.arrange(analysis, options)
 
-    ranks = {name: rank for rank, name in enumerate(_APPLIED_FIRST)}
+    stages = {name: stage for name, _, stage in PASSES}
     layout = Layout(
         {given.node.name: given.record for given in analysis.inputs},
         tuple(given.node.name for given in arrangement.inputs),
         arrangement.basis,
         renamed,
-        tuple(sorted(decisions.rewrites, key=lambda rewrite: ranks.get(rewrite.name, len(ranks)))),
+        tuple(
+            sorted(decisions.rewrites, key=lambda rewrite: stages.get(rewrite.name, len(stages)))
+        ),
         {weight.node.name: weight.source for weight in decisions.weights},
         tuple(number.node.name for number in decisions.floats),
         decisions.layers,
         decisions.removed_inputs,
         output_order.positions,
     )
+    if options.isolate and layout.is_dynamic:  # It may have to be compiled again for other sizes.
+        layout = dataclasses.replace(layout, needs_copy=not RELEASE.is_reference)
     problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
         return Plan(layout, problems=problems, pins=arrangement.pins)
@@ -120,6 +134,19 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     )
     guards = _guards(analysis, analysis.guardable, decisions)
     return Plan(layout, state, guards, problems, arrangement.pins)
+
+
+def lost_rewrite(name: str, error: Exception, analysis: Analysis, options: Options) -> Problem:
+    """Return the problem for a rewrite that has failed, by what the backend's graph then lacks."""
+    task = f"restore the {name}"
+    if name == "outputs" and len(outputs_of(analysis.gm.graph)) > 1:
+        return as_problem(error, task, "They keep this torch's order", "uncertain-outputs")
+    has_numbers = any(given.role in ("float", "int", "size") for given in analysis.inputs)
+    if (name == "weights" and _would_hold(analysis, options)) or (
+        name == "numbers" and has_numbers
+    ):
+        return as_problem(error, task, "The graph has more inputs than on 2.3", "lifted-inputs")
+    return as_problem(error, task, "They stay as this torch gives them")
 
 
 def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from .._records import Received, comparable_path
+from .._records import Input, Received, comparable_path, spelled_as_in
 
 
 class Difference(NamedTuple):
@@ -23,14 +23,17 @@ Compare = Callable[[Received, Received], Iterator[Difference]]
 
 
 def of_inputs(old: Received, new: Received) -> Iterator[Difference]:
-    def comparable(graph: Received) -> list[tuple[str, str, str]]:
-        # A size goes by its symbol where 2.3's name for it is another size's symbol.
-        return [
-            ("" if item.kind == "size" else name.rstrip("_"), item.kind, comparable_path(item.path))
-            for name, item in graph.inputs
-        ]
+    def is_same(recorded: tuple[str, Input], received: tuple[str, Input]) -> bool:
+        (old_name, was), (new_name, now) = recorded, received
+        path = spelled_as_in(old.paths, now.path)
+        # A size goes by its symbol where 2.3's name for it is another size's symbol. And up to
+        # version 1.2.0, a newer torch gave other names for keys that are no literals.
+        has_any_name = was.kind == "size" or path != now.path or "_keys_" in new_name
+        is_named_alike = has_any_name or old_name.rstrip("_") == new_name.rstrip("_")
+        is_same_path = comparable_path(was.path) == comparable_path(path)
+        return was.kind == now.kind and is_same_path and is_named_alike
 
-    if comparable(old) != comparable(new):
+    if len(old.inputs) != len(new.inputs) or not all(map(is_same, old.inputs, new.inputs)):
         was, now = ([item.path for _, item in graph.inputs] for graph in (old, new))
         if was == now:
             was, now = ([f"{i.path} ({i.kind}) as {n}" for n, i in g.inputs] for g in (old, new))
@@ -130,5 +133,6 @@ def _change(noun: str, was: Sequence[str], now: Sequence[str]) -> str:
 
 def _listed(names: Sequence[str], others: Sequence[str]) -> str:
     """Return the first few of the names that are not among the others."""
-    only = sorted(set(names) - set(others), key=names.index)
+    absent = set(names) - set(others)
+    only = [name for name in dict.fromkeys(names) if name in absent]
     return ", ".join(only[:3]) + (f" and {len(only) - 3} more" if len(only) > 3 else "")

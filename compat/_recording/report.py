@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from .._records import Basis, Kind
 
+# The notes that every later report starts with.
+standing_notes: list[str] = []
+
 
 class Row(NamedTuple):
     """One of this torch's inputs, and what the backend gets for it."""
@@ -67,12 +70,15 @@ class Report:
     """One entry for each graph, in the order of compilation."""
 
     graphs: tuple[GraphReport, ...]
+    # What belongs to no single graph, such as the imports that were redirected.
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self.graphs)) or (
+        graphs = "\n\n".join(map(str, self.graphs)) or (
             "No graph reached a wrapped backend. The function has no tensor operation that Dynamo "
             "can trace, or it was compiled with a backend that is not wrapped."
         )
+        return "\n".join([graphs, *(f"note: {note}" for note in self.notes)])
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -12,15 +12,18 @@ import torch
 from torch import fx
 
 from .._analysis.function import TracedFunction
-from .._dynamo.backends import reset_dynamo
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import placeholders
+from .._dynamo.reset import reset_dynamo
+from .._faults import as_problem
+from .._problems import Problem
 from .._records import Received
 from .._rewrite.editor import TRANSLATED, ModelState
 from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import Layout
+from ..errors import CompatError
 from . import describing
-from .report import GraphReport, Row
+from .report import GraphReport, Report, Row, standing_notes
 
 logger = logging.getLogger("compat")
 
@@ -28,7 +31,8 @@ logger = logging.getLogger("compat")
 class Seen(NamedTuple):
     """One graph that a wrapped backend has received."""
 
-    graph: Received
+    # None if the backend got no graph, or compat could not describe it. The report says why.
+    graph: Received | None
     report: GraphReport
     # By operator, where the user's code first uses it.
     places: Mapping[str, str]
@@ -36,12 +40,17 @@ class Seen(NamedTuple):
 
 # Shared by all threads, as a test may compile in any.
 _watchers: dict[object, Callable[[Seen], None]] = {}
+_reports: dict[int, Report] = {}
 
 
 @contextlib.contextmanager
 def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
     """Pass on every graph of the block. Dynamo is reset first, or cached ones would be missed."""
-    reset_dynamo()
+    try:
+        reset_dynamo()
+    except Exception as error:
+        outcome = "Graphs that are already compiled would be missed"
+        raise CompatError(f"{as_problem(error, 'reset Dynamo', outcome).text}.") from error
     _watchers[token := object()] = watcher
     try:
         yield
@@ -58,6 +67,37 @@ def tell(seen: Seen) -> None:
     logger.debug("%s", seen.report)
     for watcher in list(_watchers.values()):
         watcher(seen)
+
+
+def note(text: str) -> None:
+    """Tell reports and the logger something that belongs to no graph of Dynamo's."""
+    logger.debug("%s", text)
+    for report in list(_reports.values()):
+        if text not in report.notes:
+            vars(report)["notes"] += (text,)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[Report]:
+    """Yield a report that gets every graph and note of the block."""
+
+    def add(seen: Seen) -> None:
+        vars(report)["graphs"] += (seen.report,)
+
+    report = Report((), tuple(standing_notes))
+    with watching(add):
+        _reports[id(report)] = report
+        try:
+            yield report
+        finally:
+            del _reports[id(report)]
+
+
+def announce_unseen(function: TracedFunction, *problems: Problem) -> None:
+    """Tell every watcher of a graph that the backend does not get, or that cannot be described."""
+    if is_watched() and problems:
+        notes = tuple(f"{problem.text} [{problem.name}]" for problem in problems)
+        tell(Seen(None, GraphReport(function.name, "fallback", (), (), notes=notes), {}))
 
 
 def add_note(report: GraphReport, note: str) -> None:

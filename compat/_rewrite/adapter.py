@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .._dynamo import backends, graphs
-from .._dynamo.backends import Code
+from .._base.code import Code
+from .._dynamo import aot_compile, graphs
 from .editor import ModelState
 from .layout import Layout
 
@@ -22,8 +22,8 @@ MAX_SPELLED_OUT = 30
 
 def plain_adapter(compiled: Code, layout: Layout) -> Code:
     """Return the function for Dynamo to call, where the graph holds nothing of a model."""
-    if backends.will_be_saved(compiled):
-        return backends.serializable(compiled, layout.positions, layout.result_positions)
+    if aot_compile.will_be_saved(compiled):
+        return aot_compile.serializable(compiled, layout.positions, layout.result_positions)
     if layout.output_positions:
         compiled = with_dynamos_outputs(compiled, layout)
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
@@ -47,14 +47,15 @@ def with_dynamos_outputs(compiled: Code, layout: Layout) -> Code:
 def checking_adapter(
     layout: Layout,
     state: ModelState,
-    has_changed: Callable[[], bool] | None,
+    checks: Sequence[Callable[[], bool]],
     code: Code | None,
     find_code: Callable[[Sequence[Any]], Code | None],
     otherwise: Adapter,
 ) -> Adapter:
-    """Return an adapter for calls with this state, which passes any other to `otherwise`.
+    """Return an adapter that runs the backend's code for calls with these weights and floats.
 
-    So it does if `has_changed()`. It runs `code`, or without that what `find_code` gives.
+    It calls `otherwise` for any other call, and also if one of the `checks` returns true. If `code`
+    is None, it asks `find_code` at each call.
     """
     scope: dict[str, object] = dict(compiled=code, find_code=find_code, otherwise=otherwise)
     differences = []
@@ -69,9 +70,9 @@ def checking_adapter(
         else:
             scope[f"expected{position}"] = value
             differences.append(f"a[{position}].item() != expected{position}")
-    if has_changed:
-        scope["has_changed"] = has_changed
-        differences.append("has_changed()")
+    for number, check in enumerate(checks):
+        scope[f"check{number}"] = check
+        differences.append(f"check{number}()")
     if code is None:
         differences.append("(compiled := find_code(a)) is None")
     lines = ["def reorder(a):", f"    if {' or '.join(differences) or False}: return otherwise(a)"]

@@ -52,6 +52,8 @@ class Layout:
     removed_inputs: Mapping[str, str] = field(default_factory=dict)
     # Where among Dynamo's outputs each of the backend's is. Empty if they stay as they are.
     output_positions: tuple[int, ...] = ()
+    # The backend must not get Dynamo's own graph, even if nothing changes.
+    needs_copy: bool = False
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -72,12 +74,18 @@ class Layout:
         return bool(self.weights or self.floats or self.layers)
 
     @property
+    def is_dynamic(self) -> bool:
+        """Tell whether Dynamo passes a size, or an integer that may be one."""
+        numbers = (name for name, item in self.inputs.items() if item.kind in ("size", "scalar"))
+        return any(name not in self.floats for name in numbers)
+
+    @property
     def keeps_arguments(self) -> bool:
         return self.order == tuple(self.inputs)
 
     @property
     def keeps_graph(self) -> bool:
-        is_edited = self.renamed or self.rewrites or self.output_positions
+        is_edited = self.needs_copy or self.renamed or self.rewrites or self.output_positions
         return self.keeps_arguments and not is_edited
 
     @property
@@ -85,7 +93,7 @@ class Layout:
         """Return where among the backend's results each of Dynamo's outputs is."""
         return sorted(range(len(self.output_positions)), key=self.output_positions.__getitem__)
 
-    def releasing(self, parts: frozenset[Part]) -> Layout:
+    def with_inputs(self, parts: frozenset[Part]) -> Layout:
         """Return this layout with these parts as inputs again, and their layers inlined."""
         held_inputs = [*self.weights, *self.floats]
         added = [name for name in held_inputs if name in parts and name not in self.order]

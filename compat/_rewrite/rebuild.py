@@ -28,11 +28,11 @@ class Rebuilt(NamedTuple):
 
 
 class RewriteFailed(Exception):
-    """One rewrite has a fault, which is the cause of this exception."""
+    """The rewrite with this name has raised `error`."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.name = name
+    def __init__(self, name: str, error: Exception) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.name, self.error = name, error
 
 
 @contextlib.contextmanager
@@ -41,7 +41,7 @@ def blaming(rewrite_name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise RewriteFailed(rewrite_name) from error
+        raise RewriteFailed(rewrite_name, error) from error
 
 
 def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:

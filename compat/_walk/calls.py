@@ -39,6 +39,11 @@ from .values import (
 )
 
 _MODULE_CODE = ("torch.nn.modules.module", "torch.nn.modules.container")
+# Of torch's layers, only these are simple enough to be made by the walk.
+_WEIGHTLESS_LAYERS = {
+    f"torch.nn.modules.{name}"
+    for name in "activation distance dropout flatten loss padding pooling upsampling".split()
+}
 _SILENT = ("logging", "warnings")
 
 
@@ -106,7 +111,7 @@ def _call_graph_operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: 
     operands = rules.torch_function(walk, args, kwargs)
     if name in tensors.QUERIES and operands:
         return tensors.method(walk, name, operands[0])
-    if operands or walk.cursor.calls(live):
+    if operands or walk.cursor.calls(live) or static.module_name(live).startswith("numpy"):
         return tensors.apply(walk, name, operands)
     return UNKNOWN
 
@@ -212,8 +217,10 @@ def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywor
     for base in (dict, list, collections.deque):
         if inherits(cls, base):
             instance.content = base()
-    # Of torch's layers, only activations are simple enough to be made here.
-    is_layer = inherits(cls, nn.Module) and static.module_name(cls) != "torch.nn.modules.activation"
+    if inherits(cls, types.SimpleNamespace) and not args:
+        instance.fields.update(kwargs)
+        return instance
+    is_layer = inherits(cls, nn.Module) and static.module_name(cls) not in _WEIGHTLESS_LAYERS
     is_torch_object = is_layer or class_attribute(cls, "__enter__") is not MISSING
     init = class_attribute(cls, "__init__")
     if (static.from_torch(cls) and is_torch_object) or (

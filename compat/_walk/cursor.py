@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterable
 
 from torch import fx, nn
 
+from .._base import static
 from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of
 from .._dynamo.modules import forwarded_module, layer_key
-from .._dynamo.operators import MODE_SWITCHES, old_spelling, qualified_name
+from .._dynamo.operators import MODE_SWITCHES, is_call_of, old_spelling, qualified_name
 from .._layers.regions import Region
 from .values import Tensor
 
@@ -29,6 +30,8 @@ def is_mirrorable(node: fx.Node) -> bool:
 def operation_name(target: object) -> str:
     """Return the bare name of a target, the same for an operator and its special method."""
     name = target if isinstance(target, str) else getattr(target, "__name__", "")
+    if static.module_name(target) == "torch._dynamo.utils":  # Dynamo's wrapper of a NumPy call.
+        name = "getattr" if name == "numpy_attr_wrapper" else name.removeprefix("wrapped_")
     return name[2:-2] if name.startswith("__") and name.endswith("__") else name
 
 
@@ -87,6 +90,10 @@ class Cursor:
         """Tell whether Dynamo put this function into the graph rather than trace through it."""
         return id(function) in self._targets
 
+    def has_call(self, name: str, operand: fx.Node | None) -> bool:
+        """Tell whether the graph has an operation with this name on this operand."""
+        return bool(self._waiting.get((name, operand)))
+
     def has_forward_call(self, module: nn.Module) -> bool:
         """Tell whether this torch has itself made one node of the module's `forward`."""
         return any(node.target == "forward" for node in self._waiting[layer_key(module)])
@@ -95,9 +102,10 @@ class Cursor:
         """Step over the next node if it switches a mode, as a `with` block does."""
         for position in range(self._reached + 1, len(self._nodes)):
             node = self._nodes[position]
-            if node.target in MODE_SWITCHES:
+            if is_call_of(node, *MODE_SWITCHES):
                 self._reached, self.latest = position, node
-            if node.target in MODE_SWITCHES or node in self._unclaimed:
+                return
+            if node in self._unclaimed:
                 return
 
     def claim(

@@ -179,9 +179,9 @@ class Heap:
                 return base.__getnewargs__(live)[0]
         items = {
             self.realise_deeply(self.load(key)): self.load(
-                item, path and item_path(path, live, key), loaded.is_owned
+                item, path and item_path(path, live, key, position), loaded.is_owned
             )
-            for key, item in static.entries(live)
+            for position, (key, item) in enumerate(static.entries(live))
         }
         if is_a(live, dict):
             return items

@@ -28,19 +28,35 @@ def at_break(walk: Walk, stack: Sequence[Value], variables: Mapping[str, Cell]) 
     frame = walk.trace.frame
     values = list(stack)
     for name, cell in variables.items():
-        is_as_given = isinstance(cell.value, Loaded) and cell.value.path == local_path(name)
-        if name in frame.live_names and cell.value is not MISSING and not is_as_given:
+        is_live = name in frame.code.co_freevars or name in frame.live_names
+        if is_live and _is_assigned(name, cell):
             values.append(cell.value)
     # Distinct tensors and nothing else were unpacked onto the stack, which takes them in reverse.
-    if all(map(_is_tensor, values)) and not frame.has_side_effects:
+    if all(map(_is_tensor, values)) and not frame.changes_objects:
         nodes = [_node(walk, value) for value in reversed(values)]
         known = list(filter(None, nodes))
         if len(set(known)) == len(known):
             return list(nodes)
-    return at_return(walk, values)
+    return _rebuilding(walk, values)
 
 
-def at_return(walk: Walk, result: Value) -> list[Output]:
+def at_return(walk: Walk, result: Value, variables: Mapping[str, Cell]) -> list[Output]:
+    """Return the outputs of a graph that ends the frame with this result and these variables."""
+    frame = walk.trace.frame
+    enclosed = {name: variables[name] for name in frame.code.co_freevars}
+    if frame.assigns_to_closure:
+        # 2.3 wrote the function's own closure back as it did live variables at a break.
+        return at_break(walk, [result], enclosed)
+    return _rebuilding(walk, result)
+
+
+def _is_assigned(name: str, cell: Cell) -> bool:
+    """Tell whether the variable has a value other than the one that the frame was given."""
+    is_as_given = isinstance(cell.value, Loaded) and cell.value.path == local_path(name)
+    return cell.value is not MISSING and not is_as_given
+
+
+def _rebuilding(walk: Walk, result: Value) -> list[Output]:
     """Return the outputs that rebuild this result and then repeat the frame's side effects."""
     tracked = list(walk.heap.tracked.values())
     parts = list(_parts(walk, [result]))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from .._base.paths import Key, local_path
 from .._dynamo.fakes import without_subclass_code
 from .._dynamo.graphs import output_node
+from .._dynamo.release import VERSION
 from . import calls, outputs, rules
 from .machine import Machine
 from .result import Doubt, Trace, WalkResult
@@ -61,7 +62,7 @@ def _attempt(trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool]
     except CannotFollow as lost:
         walk.note_doubt(str(lost))
     except Exception as error:  # A flaw of the walk may cost the order, and never the compilation.
-        walk.note_doubt(f"following it failed with {error!r}")
+        walk.note_doubt(f"on torch {VERSION}, following it failed with {error!r}")
     return walk
 
 
@@ -83,7 +84,7 @@ def _run_frame(walk: Walk) -> list[Value]:
         walk.findings.outputs = outputs.at_break(walk, machine.stack, machine.cells)
         live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
         return [value for value in live if isinstance(value, Tensor)]
-    walk.findings.outputs = outputs.at_return(walk, result)
+    walk.findings.outputs = outputs.at_return(walk, result, machine.cells)
     return [result]
 
 

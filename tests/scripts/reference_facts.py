@@ -15,29 +15,39 @@ import torch._functorch.autograd_function
 import torch._higher_order_ops.triton_kernel_wrap
 import torch._higher_order_ops.while_loop
 import torch._higher_order_ops.wrap
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._functorch.partitioners import pointwise_ops
 
+from compat._dynamo.aten import signature_of
 from compat._dynamo.operators import keywords_of
 
 Key = torch._C.DispatchKey
 
 
 def aten():
-    operators = []
-    for qualified_name in torch._C._dispatch_get_all_op_names():
-        namespace, _, name = qualified_name.partition("::")
-        if namespace != "aten":
-            continue
-        packet, _, overload = name.partition(".")
+    operators, python_composites = {}, []
+    names = torch._C._dispatch_get_all_op_names()
+    for qualified_name in sorted(name for name in names if name.startswith("aten::")):
+        packet, _, overload = qualified_name.removeprefix("aten::").partition(".")
         operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
         # Such an operator was taken apart before it could reach a graph.
-        is_composite = operator.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd)
-        if not is_composite and Key.Autograd not in operator.py_kernels:
-            operators.append(operator.__name__)
+        if operator.has_kernel_for_dispatch_key(Key.CompositeImplicitAutograd):
+            continue
+        if Key.Autograd in operator.py_kernels:
+            python_composites.append(operator.__name__)
+        else:
+            operators[operator.__name__] = signature_of(operator)
     core = [op.__name__ for op in core_aten_decompositions() if op.namespace == "aten"]
-    pointwise = [packet.__name__ for packet in pointwise_ops()]
-    return {"operators": sorted(operators), "core": sorted(core), "pointwise": sorted(pointwise)}
+    decomposed = [op.__name__ for op in decomposition_table if op.namespace == "aten"]
+    packets = {name.removeprefix("aten::").partition(".")[0] for name in names if "aten::" in name}
+    return {
+        "operators": operators,
+        "python_composites": python_composites,
+        "packets": sorted(packets),
+        "core": sorted(core),
+        "decomposed": sorted(decomposed),
+        "pointwise": sorted(packet.__name__ for packet in pointwise_ops()),
+    }
 
 
 def names():

@@ -18,7 +18,7 @@ from ..values import UNKNOWN, Bound, Object, Polyfill, ReachedBreak, Value, run_
 from .registry import builtin, polyfill
 
 
-@polyfill(operators.GRAPH_BREAK)
+@polyfill(*operators.dynamo_functions("graph_break"))
 @builtin(print)
 def _graph_break(walk: Walk, /, *args: Value, **kwargs: Value) -> None:
     if walk.cursor.finished:
@@ -45,7 +45,7 @@ def _numel(walk: Walk, shape: Value) -> Value:
     return run_builtin(math.prod, rules.as_constant(walk, shape))
 
 
-@polyfill(*operators.compile_queries())
+@polyfill(*operators.dynamo_functions("is_compiling", "is_dynamo_compiling"))
 def _is_compiling(walk: Walk) -> Value:
     return True
 

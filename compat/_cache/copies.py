@@ -1,0 +1,155 @@
+"""Keep results right for a backend that copies the weights, as OpenVINO and onnxruntime do.
+
+Such code misses updates, its gradients go to the copies, and so do its writes. compat finds out in
+the first two calls whether the code reads the model's own tensors. If so, nothing here runs again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from .._base.code import Call
+from .._dynamo.effects import Effects, has_hidden_effects, needs_own_dispatch
+from .._dynamo.examples import example_of, storages
+from .._dynamo.graphs import outputs_of
+from .._dynamo.inputs import placeholders
+from .._rewrite.layout import Layout
+from ..errors import CompatError
+from . import gradients
+from .snapshot import Snapshot
+from .trial import Trial, tensors_in
+
+_CANNOT_REPEAT = (
+    "The backend has copied the model's weights, and this call's result is wrong. compat cannot "
+    "repeat the call, because it has side effects. Use wrap(..., weights='inputs')."
+)
+
+
+@dataclass(frozen=True)
+class GraphFacts:
+    """What a trace does with its inputs. Weights go by their positions among Dynamo's arguments."""
+
+    written_weights: Sequence[int]
+    differentiated_weights: Sequence[int]
+    # It overwrites an input that is no weight, or calls code whose effects it does not show.
+    has_other_effects: bool
+    writes_inputs: bool
+    # It has an operator that cannot run while a trial watches.
+    bars_trial: bool
+
+    @classmethod
+    def of(cls, gm: fx.GraphModule, layout: Layout) -> GraphFacts:
+        examples = [example_of(node) for node in placeholders(gm.graph)]
+        weights = {layout.given_positions[name] for name in layout.weights}
+        memory = Effects(gm.graph).written
+        written = {n for n, example in enumerate(examples) if storages(example) & memory}
+        results = [example_of(node) for node in outputs_of(gm.graph) if isinstance(node, fx.Node)]
+        leaves = gradients.leaves_behind(results, examples)
+        return cls(
+            sorted(written & weights),
+            [position for position in weights if id(examples[position]) in leaves],
+            bool(written - weights) or has_hidden_effects(gm),
+            bool(written),
+            needs_own_dispatch(gm),
+        )
+
+
+class CopyWatch:
+    """Knows which weights one specialisation's code may have copied, and whether they changed."""
+
+    def __init__(
+        self, facts: GraphFacts, weights: Sequence[torch.Tensor], held: Sequence[torch.Tensor]
+    ) -> None:
+        """Watch these weights. `held` has every tensor of the backend's graph."""
+        self._facts, self._weights, self._held = facts, weights, held
+        self._snapshot: Snapshot | None = Snapshot(weights)
+        self._calls, self._is_decided = 0, facts.bars_trial
+        # The code's gradients, or its writes, do not reach the model's tensors.
+        self.loses_gradients = self.loses_writes = False
+
+    @property
+    def is_settled(self) -> bool:
+        """Tell whether further calls need no more than `has_changed`."""
+        return bool(self._calls) and self._is_decided and not self.loses_gradients
+
+    @property
+    def has_changed(self) -> Callable[[], bool] | None:
+        """Return the check that each call needs, or None if the code reads live weights."""
+        return self._snapshot.has_changed if self._snapshot else None
+
+    def is_stale(self) -> bool:
+        """Tell whether the code is known to need compiling again."""
+        return self._is_decided and self._snapshot is not None and self._snapshot.has_changed()
+
+    def checking(
+        self, run: Call, args: Sequence[object], graph: fx.GraphModule, again: Call
+    ) -> Call:
+        """Return a call of `run` that checks what it does. `again` repeats the call with new code.
+
+        `graph` is Dynamo's own, and takes `args`.
+        """
+        facts, is_first = self._facts, not self._calls
+        # A backend may compile in its first call, which a trial must not disturb. But a call with
+        # effects cannot be repeated, so its code must be known before the weights can change.
+        has_effects = facts.has_other_effects or facts.writes_inputs
+        trial = None
+        if not self._is_decided and (has_effects or not is_first):
+            trial = Trial([*args, *self._held])
+            run = trial.watching(run)
+        is_updated = (
+            trial is not None and self._snapshot is not None and self._snapshot.has_changed()
+        )
+        written = list(tensors_in([args[position] for position in facts.written_weights]))
+        before_writes = Snapshot(written) if is_first and written else None
+        generators = gradients.random_generators(args)
+        rewinds = [functools.partial(g.set_state, g.get_state()) for g in generators]
+        surroundings = gradients.save_surroundings(args)
+
+        def repeat(call: Call, is_possible: bool) -> object:
+            if not is_possible:
+                raise CompatError(_CANNOT_REPEAT)
+            for rewind in rewinds:
+                rewind()
+            return call()
+
+        def run_checked() -> object:
+            results = run()
+            self._calls += 1
+            copied = self._decide(trial, is_first, is_updated) if trial else []
+            if copied and before_writes and not before_writes.has_changed():
+                self.loses_writes = True
+                return repeat(again, is_possible=not facts.has_other_effects)
+            if copied and is_updated:
+                return repeat(again, is_possible=not has_effects)
+            if is_first:
+                self.loses_gradients = self._misses_gradients(results, args)
+            if not self.loses_gradients:
+                return results
+            forward = None if has_effects else graph.forward
+            return gradients.with_gradients_of(forward, args, results, surroundings)
+
+        return run_checked
+
+    def _decide(self, trial: Trial, is_first: bool, is_updated: bool) -> list[torch.Tensor]:
+        """Go on watching only the weights that the trial did not see being read. Return those."""
+        copied = trial.unread(self._weights)
+        # In its first call, the code may have read the weights only to copy them.
+        if copied or not is_first:
+            self._is_decided = True
+            if not copied:
+                self._snapshot = None
+            elif not is_updated and not is_first:
+                self._snapshot = Snapshot(copied)
+        return copied
+
+    def _misses_gradients(self, results: object, args: Sequence[object]) -> bool:
+        """Tell whether the results can be differentiated, but not by all the weights they should."""
+        if not any(result.requires_grad for result in tensors_in(results)):
+            return False
+        reached = gradients.leaves_behind(results, args)
+        return any(id(args[n]) not in reached for n in self._facts.differentiated_weights)

@@ -1,0 +1,43 @@
+"""Dynamo's registry of backends, and the attributes by which Dynamo marks callables."""
+
+from __future__ import annotations
+
+import importlib.metadata
+
+import torch
+
+from .._base import static
+from .inductor import INDUCTOR
+
+# Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
+HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
+INSTANCE_HOOKS = ("backend_ctx_ctor",)
+
+
+def registered_names() -> list[str]:
+    # 2.3 leaves out entry points that it has not loaded.
+    installed = importlib.metadata.entry_points(group="torch_dynamo_backends").names
+    return sorted({*torch.compiler.list_backends(exclude_tags=()), *installed})
+
+
+def registered(name: str) -> object:
+    """Return the backend that is registered under this name."""
+    if name == "inductor":
+        return INDUCTOR.load()
+    try:
+        return torch._dynamo.lookup_backend(name)
+    except AssertionError:
+        # An entry point that registers itself on import, as OpenVINO's does, is refused as a
+        # duplicate. It is registered by then.
+        return torch._dynamo.lookup_backend(name)
+
+
+def is_stateless(backend: object) -> bool:
+    """Tell whether it is a result of `aot_autograd`, which on 2.3 was its own deep copy."""
+    return static.from_torch(backend) and type(backend).__name__ == "AotAutograd"
+
+
+def is_compiled(function: object) -> bool:
+    """Tell whether it is a result of `torch.compile`, or a module that was compiled in place."""
+    marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
+    return any(getattr(function, name, None) is not None for name in marks)

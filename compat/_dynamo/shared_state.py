@@ -1,0 +1,63 @@
+"""The process-wide state that compat's cache touches, and why each use is safe under threads.
+
+- Dynamo's compile lock is held while a specialisation is added or compiled.
+- Dynamo's count of calls is only read. A stub's call leaves it as it is.
+- Dynamo's table of streams and events is put back after a stub has run. That happens under the
+  lock, and only if the running call has any.
+- Dynamo's list of floats to specialise is written around a backend's call, under the lock.
+- torch's next id for a hook is only read. Another thread's hook just causes a second look.
+- torch's count of traced operators is only read. Another thread's trace can at most cause a
+  compilation for each size.
+- The random generators are put back to repeat a call, for a backend that has copied the weights.
+  Threads that draw from one generator never had a fixed order of draws.
+- `gc.callbacks` gets one callback, which runs while the collector holds the interpreter lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def compile_lock() -> contextlib.AbstractContextManager[object]:
+    """Return the lock under which Dynamo compiles, in one thread at a time."""
+    return torch._dynamo.convert_frame.compile_lock
+
+
+def leave_call_uncounted(context: object) -> None:
+    """Keep a call in this context of Dynamo's from counting as a new compiled call.
+
+    Dynamo takes a module for the work of the running call if no call has been counted since.
+    """
+    hooks: list[Callable[..., object]] = getattr(context, "enter_exit_hooks", [])
+    hooks[:] = [hook for hook in hooks if hook.__name__ != "call_on_enter"]
+
+
+def count_traced_operators() -> int:
+    """Return how many operators `make_fx` has traced in this process."""
+    counts = torch.utils._stats.simple_call_counter
+    return counts.get("ProxyTorchDispatchMode.__torch_dispatch__", 0)
+
+
+class SavedStreams:
+    """The streams and events of the running call, which from torch 2.10 a nested call forgets."""
+
+    def __init__(self) -> None:
+        module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
+        self._table: Any = getattr(module, "index_to_external_object_weakref", [])
+        self._kept: list[object] = getattr(module, "keep_alive", [])
+        self._saved = copy.copy(self._table), list(self._kept)
+
+    def restore(self, output: Any = None) -> None:
+        """Put them back, also into a compilation's `output`, whose backend may run its graph."""
+        streams, kept = self._saved
+        if streams:
+            self._kept[:] = kept
+            self._table.clear()
+            (self._table.update if isinstance(streams, dict) else self._table.extend)(streams)
+        if hasattr(output, "user_objects"):
+            output.user_objects.weakrefs[:] = streams
