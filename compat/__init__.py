@@ -12,7 +12,7 @@ from typing import Any
 
 from ._recording.report import Report
 
-__all__ = ["Report", "explain", "watch"]
+__all__ = ["Report", "explain", "redirect_imports", "watch"]
 __version__ = "1.2.0"
 
 
@@ -45,6 +45,16 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     with watch() as report:
         (fn if is_compiled(fn) else torch.compile(fn, backend=wrap("eager")))(*args, **kwargs)
     return report
+
+
+def redirect_imports(*packages: str) -> None:
+    """Give these packages `compat.aot`'s functions for torch's, and names that torch has moved.
+
+    Call it before the packages are imported. Other packages, torch and the files stay as they are.
+    """
+    from ._redirect.hook import redirect
+
+    redirect(packages)
 
 
 def __getattr__(name: str) -> Any:

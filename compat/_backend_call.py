@@ -165,7 +165,7 @@ def hidden_context() -> object:
 
 
 def report_from_aot(problem: Problem) -> None:
-    """Report a failure in `compat.aot`, with the options of the wrapper around it if there is one."""
+    """Report a failure in `compat.aot`, under the options of the running wrapper, if any."""
     if running := _running.get(None):
         running.call.report_unseen(problem)
     else:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -18,6 +18,7 @@ from ._aot import members, partitioners, returned_graphs
 from ._aot.fallback import attempt, lower, partition
 from ._aot.lowering import Compiler, Partitioner
 from ._base.code import Code, make_boxed_func
+from ._dynamo import inner_compile as inductor
 from ._dynamo.aot_autograd import MODULE_OF, Partitioned, torch_function
 from ._dynamo.aten import Operator, Table
 from .errors import BackendError
@@ -26,6 +27,8 @@ __all__ = [
     "aot_autograd",
     "aot_export_joint_simple",
     "aot_module_simplified",
+    "compile_fx",
+    "compile_fx_inner",
     "core_aten_decompositions",
     "default_partition",
     "get_decompositions",
@@ -80,7 +83,7 @@ def core_aten_decompositions() -> dict[Operator, Code]:
 def get_decompositions(
     aten_ops: Sequence[object], type: str = "post_autograd"
 ) -> dict[Operator, Code]:
-    """Return the table that 2.3 gave for these operators, with bodies that lead to its operators."""
+    """Return a table for these operators, with 2.3's members and bodies."""
     look_up = functools.partial(members.requested_table, list(aten_ops), type)
     return attempt("read torch's decompositions", "The table is empty", look_up) or {}
 
@@ -234,3 +237,32 @@ def translate(gm: fx.GraphModule) -> fx.GraphModule:
             "make_fx, or of an exported program's module()."
         )
     return returned_graphs.translated(gm)
+
+
+def compile_fx(
+    model_: fx.GraphModule,
+    example_inputs_: Sequence[object],
+    inner_compile: Code | None = None,
+    config_patches: Mapping[str, object] | None = None,
+    decompositions: Table | None = None,
+) -> Code:
+    """Compile a graph with inductor. An `inner_compile` gets the keywords that 2.3 gave it."""
+    keywords: dict[str, object] = {
+        "config_patches": config_patches,
+        "decompositions": decompositions,
+    }
+    if inner_compile is not None:
+        keywords["inner_compile"] = inductor.with_old_keywords(inner_compile)
+    code: Code = inductor.torch_function("compile_fx")(model_, example_inputs_, **keywords)
+    return code
+
+
+def compile_fx_inner(
+    gm: fx.GraphModule, example_inputs: Sequence[object], *args: object, **kwargs: object
+) -> Code:
+    """Compile an ATen graph with inductor. It takes 2.3's keywords, such as `num_fixed`."""
+    positional = "cudagraphs", "num_fixed", "is_backward", "graph_id", "cpp_wrapper", "aot_mode"
+    keywords = dict(zip(positional[: len(args)], args, strict=True)) | kwargs
+    compile_ = inductor.torch_function("compile_fx_inner")
+    code: Code = compile_(gm, example_inputs, **inductor.as_new_keywords(keywords))
+    return code

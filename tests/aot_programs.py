@@ -66,6 +66,7 @@ STEPS = {
         "{n} = {a}.exp() / ({b}.exp() + 1)",
         "{n} = {a} @ w",
         "{n} = F.linear({a}, w) @ w",
+        "{a} = {a} @ w; {n} = {a} @ w",
         "{n} = F.silu({a}) + F.mish({b})",
         "{n} = F.softshrink({a})",
         "{n} = {a}.clamp(min=0) + {b}.clamp(-0.5, 0.5)",
@@ -121,7 +122,7 @@ STEPS = {
         "{n} = torch.func.grad(lambda t: t.sin().relu_().sum())({a})",
     ],
 }
-BLOCKS = [None, None, None, "torch.no_grad()", "torch.autocast('cpu', torch.bfloat16)"]
+BLOCKS = [None] * 8 + ["torch.no_grad()", "torch.autocast('cpu', torch.bfloat16)"]
 ARGUMENTS = ["x", "y", "c"]
 
 
@@ -138,26 +139,33 @@ class Program:
     edits_result: bool
 
 
-@st.composite
-def programs(draw):
+def make_program(random):
     names, lines = list(ARGUMENTS), ["def program(x, y, c, w):"]
-    for number in range(draw(st.integers(1, 5))):
-        template = draw(st.sampled_from(STEPS[draw(st.sampled_from(list(STEPS)))]))
-        a, b = (draw(st.sampled_from(names[::-1])) for _ in range(2))
+    # Faults need two things at once, so a program keeps to a few kinds of steps.
+    kinds = random.choices(list(STEPS), [3, 1, 3, 3, 2, 3, 0.5], k=random.randint(1, 3))
+    for number in range(random.randint(1, 5)):
+        a, b = (random.choice([*names, *names[-1:] * 2]) for _ in range(2))
         names.append(f"t{number}")
-        step, block = template.format(n=names[-1], a=a, b=b), draw(st.sampled_from(BLOCKS))
+        step = random.choice(STEPS[random.choice(kinds)]).format(n=names[-1], a=a, b=b)
+        block = random.choice(BLOCKS)
         lines.append(f"    with {block}: {step}" if block else f"    {step}")
-    results = [names[-1], *draw(st.lists(st.sampled_from(names[3:]), max_size=2))]
+    returned = [name for name in names[3:] if random.random() < 0.4]
+    summed = [name for name in names[3:] if name not in returned]
+    results = [" + ".join(f"{name} * y" for name in summed)] * bool(summed) + returned
     lines.append(f"    return {', '.join(results)},")
     return Program(
         "\n".join(lines) + "\n",
-        draw(st.sampled_from([2, 2, 2, 3, 1, 0])),
-        draw(st.booleans()),
-        draw(st.sampled_from(["train"] * 5 + ["no_grad", "inference_mode", "autocast"])),
-        *(draw(st.booleans()) for _ in range(3)),
-        draw(st.sampled_from([False] * 5 + [True])),
-        draw(st.booleans()),
+        random.choice([2] * 6 + [3, 1, 0]),
+        random.random() < 0.3,
+        random.choice(["train"] * 8 + ["no_grad", "inference_mode", "autocast"]),
+        *(random.random() < 0.5 for _ in range(3)),
+        dynamic=random.random() < 0.1,
+        edits_result=random.random() < 0.3,
     )
+
+
+# One draw for each program. Finer draws make hypothesis try many near copies of a slow example.
+PROGRAMS = st.randoms(use_true_random=True).map(make_program)
 
 
 def load(source):
@@ -264,7 +272,7 @@ def largest(tensor):
 
 
 def faults(program):
-    """Return the parts that compat.aot gets wrong and torch's own gets right. None if eager fails."""
+    """Return the parts that only compat.aot gets wrong, or None if the program fails in eager."""
     try:
         expected = observe(program, None)
         if program.edits_result and "gradients" in expected:
@@ -287,7 +295,7 @@ def search(check, count, seed):
         phases=[hypothesis.Phase.generate],
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    hypothesis.seed(seed)(settings(hypothesis.given(programs())(check)))()
+    hypothesis.seed(seed)(settings(hypothesis.given(PROGRAMS)(check)))()
 
 
 def main(seconds, seed=1000):

@@ -158,7 +158,7 @@ class Sequence:
         x, runs = torch.randn(self.batch, 3, dtype=model.total.dtype), self.runs
         compiled = torch.compile(model, backend=self.backend, dynamic=self.dynamic)
         if hasattr(self.backend, "_compiler"):
-            self.backend._compiler._warned.clear()  # Or it would warn only once.
+            self.backend._compiler._reporter._warned.clear()  # Or it would warn only once.
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             outcome = self.call(compiled, model, x)

@@ -10,7 +10,17 @@ import compat
 
 PACKAGE = Path(compat.__file__).parent
 # Each part may import only those after it. docs/contributing.md has the same list.
-PARTS = ["__main__", "__init__", "testing", "aot", "backend", "_pytest", "_wrapper", "_compile"]
+PARTS = [
+    "__main__",
+    "__init__",
+    "testing",
+    "aot",
+    "backend",
+    "_pytest",
+    "_redirect",
+    "_wrapper",
+    "_compile",
+]
 PARTS += [
     "_aot",
     "_cache",

@@ -5,7 +5,10 @@ A function returns `NotImplemented` where it would not be exact, and the operato
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,17 +16,82 @@ from torch import Tensor
 
 from .._base.code import Code
 from .._dynamo.aot_autograd import torch_decompositions
+from .._dynamo.dispatch import intercepting
+from .._dynamo.examples import hint
 
 ops = torch.ops.aten
 Function = TypeVar("Function", bound=Code)
 _SUM = 0  # The mode of an embedding bag.
 
 
-def torchs_own(name: str) -> Code:
-    """Return a function that calls torch's decomposition of the operator with this name."""
-    return lambda *args, **kwargs: torch_decompositions()[getattr(ops, name).default](
-        *args, **kwargs
-    )
+def torchs_own(name: str, replacing: Mapping[object, Code] | None = None) -> Code:
+    """Return torch's decomposition of the named operator, with some of its operators replaced."""
+
+    def run(operator: Code, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
+        return (replacing or {}).get(operator, operator)(*args, **kwargs)
+
+    def decomposition(*args: object, **kwargs: object) -> object:
+        body = torch_decompositions()[getattr(ops, name).default]
+        with intercepting(run) if replacing else contextlib.nullcontext():
+            return body(*args, **kwargs)
+
+    return decomposition
+
+
+def batch_norm(name: str) -> Code:
+    """Return a decomposition of this batch norm that in evaluation divides by a square root."""
+    in_training = torchs_own(name)
+    in_evaluation = torchs_own(name, {ops.rsqrt.default: lambda x: 1 / x.sqrt()})
+    return lambda *args: (in_training if args[5] else in_evaluation)(*args)
+
+
+def _multiply_and_add(x: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tensor:
+    return x + first * second if value == 1 else x + value * first * second
+
+
+def _broadcast_later(x: Tensor, other: Tensor) -> Tensor:
+    """Stand in for `x.expand_as(other)`, where the two are then added."""
+    return x if torch.broadcast_shapes(x.shape, other.shape) == other.shape else x.expand_as(other)
+
+
+group_norm_backward = torchs_own(
+    "native_group_norm_backward", {ops.addcmul.default: _multiply_and_add}
+)
+addmm = torchs_own("addmm", {ops.expand_as.default: _broadcast_later})
+
+
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any
+) -> object:
+    """Normalise first and scale afterwards. torch's own folds the two, with `as_strided`."""
+    batch, channels, pixels, groups, eps = sizes_and_eps
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    layout = torch.contiguous_format if x.is_contiguous() else layouts.get(x.dim())
+    if layout is None or not x.is_contiguous(memory_format=layout) or x.numel() == 0:
+        return torchs_own("native_group_norm")(x, weight, bias, *sizes_and_eps)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    grouped = wide.reshape(batch, groups, channels // groups, pixels)
+    variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
+    inverse_deviation = torch.rsqrt(variance + eps)
+    result = ((grouped - mean) * inverse_deviation).view(x.shape)
+    per_channel = (None, slice(None), *[None] * (x.dim() - 2))
+    if weight is not None:
+        result = result * weight[per_channel]
+    if bias is not None:
+        result = result + bias[per_channel]
+    # With half-precision inputs and single-precision weights, the kernel's statistics are single.
+    dtype = next((tensor.dtype for tensor in (weight, bias) if tensor is not None), x.dtype)
+    statistics = [value.to(dtype).squeeze((2, 3)) for value in (mean, inverse_deviation)]
+    return result.to(x.dtype).contiguous(memory_format=layout), *statistics
+
+
+def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    """Slice the pieces out. torch's own takes them with `as_strided`."""
+    stops = list(itertools.accumulate(sizes))
+    is_known = None not in map(hint, sizes)
+    if not (stops and is_known) or stops[-1] != x.shape[dim] or any(size < 0 for size in sizes):
+        return torchs_own("split_with_sizes")(x, sizes, dim)  # type: ignore[no-any-return]
+    return [x.narrow(dim, stop - size, size) for size, stop in zip(sizes, stops, strict=True)]
 
 
 def _in_float(function: Function) -> Function:
@@ -81,7 +149,7 @@ def embedding_backward(
 def embedding_bag_backward(
     grad: Tensor, indices: Tensor, offsets: Tensor, bags: Tensor, *rest: Any
 ) -> object:
-    """Call the dense kernel, with the bag of each index worked out where the forward may skip it."""
+    """Call the dense kernel, after working out the bag of each index if need be."""
     sizes, maxima, rows, scales_by_frequency, mode, is_sparse, *weights_and_padding = rest
     if is_sparse:
         return NotImplemented
@@ -128,3 +196,8 @@ def eye(rows: int, columns: int | None = None, **options: Any) -> Tensor:
     if dtype is torch.bool:
         return is_diagonal
     return torch.where(is_diagonal, torch.ones(1, dtype=dtype, device=device), 0)
+
+
+@_in_float
+def silu(x: Tensor) -> Tensor:
+    return x * torch.sigmoid(x)

@@ -11,12 +11,20 @@ from .._dynamo.aot_autograd import torch_decompositions, torch_function
 from .._dynamo.release import RELEASE
 from .._faults import call_outside
 from . import reference
-from .table import rows_by_target
+from .table import Translation, rows_by_target
 
 
 def is_torchs(decomposition: object) -> bool:
     """Tell whether torch has written the decomposition, and not a vendor."""
     return static.from_torch(getattr(decomposition, "func", decomposition))
+
+
+def may_replace(row: Translation, operator: aten.Operator, body: object) -> bool:
+    """Tell whether the row stands for this entry of a user's table. The user's own always stay."""
+    if body is None or row.mechanism == "default":
+        return False
+    is_registered = body is torch_decompositions().get(operator)
+    return body is row.function or (is_torchs(body) and (is_registered or row.replaces_inductors))
 
 
 def core_table() -> dict[aten.Operator, Code]:

@@ -28,7 +28,7 @@ _NEW_HIGHER_ORDER = (
 
 
 def is_new(target: object) -> bool:
-    """Tell whether torch 2.3.1 lacked this operator in its ATen graphs, or had another signature."""
+    """Tell whether torch 2.3.1 lacked this operator, or had it with another signature."""
     name = aten.name_of(target)
     if aten.is_aten_operator(target):
         return OPERATORS.get(name) != aten.signature_of(target) and not name.startswith("sym_")

@@ -142,11 +142,11 @@ def announce_returned(gm: fx.GraphModule, translator: Translator) -> None:
     if not watching.is_watched():
         return
     for node in gm.graph.nodes:
+        was_kept_whole = aten.name_of(node.target) in reference.PYTHON_COMPOSITES
         if is_check(node):
             text = "stays in a returned graph, since compat runs nothing after that graph"
             watching.note(f"the check {display_name(node)} {text}")
-        elif reference.is_new(node.target):
-            if aten.name_of(node.target) not in reference.PYTHON_COMPOSITES:
-                watching.note(f"a returned graph has {display_name(node)}, which 2.3 lacked")
+        elif reference.is_new(node.target) and not was_kept_whole:
+            watching.note(f"a returned graph has {display_name(node)}, which 2.3 lacked")
     for note in translator.notes:
         watching.note(note)

@@ -14,6 +14,7 @@ from .._dynamo.graphs import outputs_of
 from .joint import NEEDS_A_COPY, memory_of
 from .nodes import WAS_NO_VIEW
 
+ops = torch.ops.aten
 # Takes the graph's arguments as one list, which it may empty, and returns a new list.
 BoxedCode = Callable[[list[Any]], list[Any]]
 
@@ -57,7 +58,7 @@ class Adjustments(NamedTuple):
 
 
 def _as_no_view(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape)  # type: ignore[no-any-return]
+    return ops._unsafe_view.default(tensor, tensor.shape)  # type: ignore[no-any-return]
 
 
 def forward_adjustments(gm: fx.GraphModule, result_count: int | None) -> Adjustments:

@@ -33,6 +33,8 @@ class Translation:
     function: Code | None = None
     # The result may depend on the device's kernels, and has been checked on the CPU alone.
     is_cpu_only: bool = False
+    # It also stands in for inductor's own decomposition of the operator.
+    replaces_inductors: bool = False
     # The first torch release known to have today's form, or the change that brought it.
     cause: str = ""
 
@@ -166,6 +168,61 @@ TRANSLATIONS = (
         mechanism="requested",
         targets=("eye.default", "eye.m"),
         function=decompositions.eye,
+    ),
+    Translation(
+        today="`as_strided` in the decomposition of `split_with_sizes`",
+        on_2_3="`slice`",
+        condition="your table has the operator",
+        program="x.split([1, 3], -1)[1].sin()",
+        mechanism="requested",
+        targets=("split_with_sizes.default",),
+        function=decompositions.split_with_sizes,
+    ),
+    Translation(
+        today="`as_strided` in the decomposition of `native_group_norm`",
+        on_2_3="`sub` and `mul`",
+        condition="your table has the operator",
+        program="F.group_norm(x, 3, w[0, :3], w[1, :3])",
+        mechanism="requested",
+        targets=("native_group_norm.default",),
+        function=decompositions.group_norm,
+    ),
+    Translation(
+        today="`addcmul` in the decomposition of `native_group_norm_backward`",
+        on_2_3="`mul` and `add`",
+        condition="your table has the operator",
+        program="F.group_norm(x, 3, w[0, :3], w[1, :3])",
+        mechanism="requested",
+        targets=("native_group_norm_backward.default",),
+        function=decompositions.group_norm_backward,
+    ),
+    Translation(
+        today="`expand` in the decomposition of `addmm`",
+        on_2_3="nothing",
+        condition="your table has the operator",
+        program="F.linear(x, w, w[0])",
+        mechanism="requested",
+        targets=("addmm.default",),
+        function=decompositions.addmm,
+    ),
+    Translation(
+        today="`rsqrt` in the decomposition of `_native_batch_norm_legit`",
+        on_2_3="`sqrt` and `reciprocal`, in evaluation mode",
+        condition="your table has the operator",
+        program="F.batch_norm(x, torch.zeros(3), torch.ones(3))",
+        mechanism="requested",
+        targets=("_native_batch_norm_legit.default",),
+        function=decompositions.batch_norm("_native_batch_norm_legit"),
+    ),
+    Translation(
+        today="`exp` in the decomposition of `silu`",
+        on_2_3="`sigmoid` and `mul`",
+        condition="your table has the operator",
+        program="F.silu(x)",
+        mechanism="requested",
+        targets=("silu.default",),
+        function=decompositions.silu,
+        replaces_inductors=True,
     ),
     Translation(
         today="`_unsafe_view`, but for the reshaping of a copy",

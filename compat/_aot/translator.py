@@ -46,7 +46,7 @@ class Translator:
             is_default = operator not in table and row.mechanism != "requested"
             if self._is_make_fx and name in reference.PYTHON_COMPOSITES:
                 is_default = False
-            if operator and (is_default or table.get(operator) is row.function):
+            if operator and (is_default or members.may_replace(row, operator, table.get(operator))):
                 table[operator] = functools.partial(self._decompose, row, operator)
         if self._is_make_fx:  # AOTAutograd does this by itself.
             batch_norm = ops.native_batch_norm.default
@@ -76,7 +76,7 @@ class Translator:
             self.notes[f"{row.today} stays, because translating it is exact only if {exact}"] = None
 
     def with_old_calls(self, module: Any) -> Any:
-        """Return a copy of Dynamo's graph module with its calls translated, or the module itself."""
+        """Return a copy of Dynamo's graph with its calls translated, or the module itself."""
         if not graphs.is_from_dynamo(module):
             return module
         aot_autograd.convert_numeric_tags(module)

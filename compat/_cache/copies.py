@@ -136,7 +136,7 @@ class CopyWatch:
         return run_checked
 
     def _decide(self, trial: Trial, is_first: bool, is_updated: bool) -> list[torch.Tensor]:
-        """Go on watching only the weights that the trial did not see being read. Return those."""
+        """Return the weights that the trial did not see being read, and watch only those."""
         copied = trial.unread(self._weights)
         # In its first call, the code may have read the weights only to copy them.
         if copied or not is_first:

@@ -1,4 +1,4 @@
-"""Give the model its gradients where the backend's code differentiates its own copies of weights."""
+"""Give the model its gradients where the backend's code differentiates copies of the weights."""
 
 from __future__ import annotations
 

@@ -1,8 +1,8 @@
 """Notice that a model's weights have been updated, without keeping a copy of them.
 
 A version counter misses `weight.data += ...`, fused optimizers and a batch norm's statistics. So on
-the CPU the values are compared too: all of a small weight's, and evenly spread parts of a large one.
-On another device that would make each call wait for the device.
+the CPU the values are compared too: all of a small weight's, and evenly spread parts of a large
+one. On another device that would make each call wait for the device.
 """
 
 from __future__ import annotations

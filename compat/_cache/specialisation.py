@@ -39,7 +39,7 @@ _ANCHOR = "_compat_specialisations"
 class Key(NamedTuple):
     # The weights, layers and floats that the graph does not hold, because they keep changing.
     demoted: frozenset[Part]
-    # For each part that it holds, an id or a value. For a part that is an input again, its owner's id.
+    # For each part that it holds, an id or a value. For any other, its owner's id.
     identities: tuple[object, ...]
 
 

@@ -99,7 +99,7 @@ def is_composite(operator: Any) -> bool:
 
 
 def caller_of(node: fx.Node) -> object:
-    """Return the function, method name or layer class whose call in Dynamo's graph made the node."""
+    """Return the function, method name or layer class in Dynamo's graph that made the node."""
     stack = node.meta.get("source_fn_stack")
     return stack[-1][1] if stack else None
 

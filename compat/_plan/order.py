@@ -17,8 +17,8 @@ from .._walk.result import WalkResult
 from . import pins
 
 _UNCERTAIN = (
-    "torch 2.3's input order is not certain, because {}. Inputs from there on would follow their "
-    "first use in the graph. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
+    "torch 2.3's input order is not certain, because {}. The best guess from there on is the order "
+    "of first use. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
 )
 Inputs = list[AnalysedInput]
 

@@ -8,9 +8,6 @@ from typing import NamedTuple
 
 from .._records import Basis, Kind
 
-# The notes that every later report starts with.
-standing_notes: list[str] = []
-
 
 class Row(NamedTuple):
     """One of this torch's inputs, and what the backend gets for it."""
@@ -79,6 +76,26 @@ class Report:
             "can trace, or it was compiled with a backend that is not wrapped."
         )
         return "\n".join([graphs, *(f"note: {note}" for note in self.notes)])
+
+
+# The reports of the `watch` blocks that are running, by id, and the notes that each starts with.
+open_reports: dict[int, Report] = {}
+standing_notes: list[str] = []
+
+
+def add_note(text: str) -> None:
+    """Add a note to each open report."""
+    for report in list(open_reports.values()):
+        if text not in report.notes:
+            vars(report)["notes"] += (text,)
+
+
+def add_standing_note(text: str) -> bool:
+    """Add a note to each open report and to every later one. Return whether it is new."""
+    if is_new := text not in standing_notes:
+        standing_notes.append(text)
+        add_note(text)
+    return is_new
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -23,7 +23,8 @@ from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import Layout
 from ..errors import CompatError
 from . import describing
-from .report import GraphReport, Report, Row, standing_notes
+from . import report as reports
+from .report import GraphReport, Report, Row
 
 logger = logging.getLogger("compat")
 
@@ -40,7 +41,6 @@ class Seen(NamedTuple):
 
 # Shared by all threads, as a test may compile in any.
 _watchers: dict[object, Callable[[Seen], None]] = {}
-_reports: dict[int, Report] = {}
 
 
 @contextlib.contextmanager
@@ -72,9 +72,7 @@ def tell(seen: Seen) -> None:
 def note(text: str) -> None:
     """Tell reports and the logger something that belongs to no graph of Dynamo's."""
     logger.debug("%s", text)
-    for report in list(_reports.values()):
-        if text not in report.notes:
-            vars(report)["notes"] += (text,)
+    reports.add_note(text)
 
 
 @contextlib.contextmanager
@@ -84,13 +82,13 @@ def reporting() -> Iterator[Report]:
     def add(seen: Seen) -> None:
         vars(report)["graphs"] += (seen.report,)
 
-    report = Report((), tuple(standing_notes))
+    report = Report((), tuple(reports.standing_notes))
     with watching(add):
-        _reports[id(report)] = report
+        reports.open_reports[id(report)] = report
         try:
             yield report
         finally:
-            del _reports[id(report)]
+            del reports.open_reports[id(report)]
 
 
 def announce_unseen(function: TracedFunction, *problems: Problem) -> None:

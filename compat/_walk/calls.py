@@ -42,7 +42,7 @@ _MODULE_CODE = ("torch.nn.modules.module", "torch.nn.modules.container")
 # Of torch's layers, only these are simple enough to be made by the walk.
 _WEIGHTLESS_LAYERS = {
     f"torch.nn.modules.{name}"
-    for name in "activation distance dropout flatten loss padding pooling upsampling".split()
+    for name in ("activation", "distance", "dropout", "flatten", "loss", "padding", "pooling")
 }
 _SILENT = ("logging", "warnings")
 
