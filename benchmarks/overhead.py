@@ -27,6 +27,11 @@ def idle(gm, example_inputs, options=None):
     return lambda *args: results
 
 
+def wrap_idle(backend, **options):
+    """`idle` reads no weight, and so would be taken for a backend that has copied them."""
+    return wrap(backend, watch_weights=False, **options)
+
+
 def in_order(x):
     return x.sin()
 
@@ -74,18 +79,24 @@ def alternate(measure, rounds):
     return tuple(map(statistics.median, zip(*pairs, strict=True)))
 
 
-def call_cost(make, args, calls, decorate=wrap):
+def call_cost(make, args, calls, decorate=wrap_idle, between=None):
     torch.compiler.reset()
     # Both sides have the same layers, since their place in memory changes what guards cost.
     shared = make()
     compiled = [torch.compile(twin(shared), backend=backend) for backend in (idle, decorate(idle))]
+    if between:
+        compiled = [lambda *args, fn=fn: (between(), fn(*args)) for fn in compiled]
     return ratio_of_calls(compiled, args, calls)
+
+
+def register_a_hook():
+    torch.ones(1, requires_grad=True).register_hook(print)
 
 
 def further_model_cost(layers, calls, **options):
     """The first model's call, and a further model's over it. Both are wrapped."""
     torch.compiler.reset()
-    call = torch.compile(lambda model, x: model(x), backend=wrap(idle), **options)
+    call = torch.compile(lambda model, x: model(x), backend=wrap_idle(idle), **options)
     compiled = [functools.partial(call, Stack(layers)) for _ in range(2)]
     return ratio_of_calls(compiled, [torch.randn(4, 8)], calls)
 
@@ -113,6 +124,29 @@ def compile_cost(make, args, rounds, **options):
         return time.perf_counter() - start
 
     return alternate(measure, rounds)
+
+
+def growing_blocks():
+    widths = range(4, 44, 4)
+    blocks = [(nn.Conv2d(w, w + 4, 3, padding=1), nn.BatchNorm2d(w + 4), nn.ReLU()) for w in widths]
+    return nn.Sequential(*(layer for block in blocks for layer in block)).eval()
+
+
+def unlike_layers():
+    return nn.Sequential(*(nn.Linear(width, width + 1) for width in range(8, 28)))
+
+
+def twelve_instances_cost():
+    def measure(wrapped):
+        torch.compiler.reset()
+        models, backend = [Stack(20) for _ in range(12)], wrap(idle) if wrapped else idle
+        gc.collect()
+        start = time.perf_counter()
+        for model in models:
+            torch.compile(model, backend=backend)(torch.randn(8))
+        return time.perf_counter() - start
+
+    return alternate(measure, rounds=7)
 
 
 def encoder():
@@ -163,10 +197,22 @@ CASES = {
     "call, 200 weights, control (µs)": lambda: call_cost(
         lambda: Stack(100), tensors(1), 20, decorate=lambda backend: backend
     ),
+    "call, 200 watched weights (µs)": lambda: call_cost(
+        lambda: Stack(100), tensors(1), 20, decorate=wrap
+    ),
     "further model, 2 weights (µs)": lambda: further_model_cost(1, 200),
     "further model, dynamic (µs)": lambda: further_model_cost(1, 200, dynamic=True),
     "further model, 200 weights (µs)": lambda: further_model_cost(100, 20),
     "call, 2,000 inputs (µs)": lambda: call_cost(lambda: stacked, [tensors(1999), *tensors(1)], 4),
+    # Last of the calls, because a process in which a hook was registered stays slower.
+    "call, 200 weights, new hooks (µs)": lambda: call_cost(
+        lambda: Stack(100), tensors(1), 20, between=register_a_hook
+    ),
+    "compile, 10 unlike conv blocks (s)": lambda: compile_cost(
+        growing_blocks, [torch.randn(1, 4, 8, 8)], 11
+    ),
+    "compile, 20 unlike layers (s)": lambda: compile_cost(unlike_layers, tensors(1), 11),
+    "compile, 12 instances (s)": twelve_instances_cost,
     "compile, 100 layers (s)": lambda: compile_cost(lambda: Stack(100), tensors(1), 11),
     "compile, 1,000 layers (s)": lambda: compile_cost(lambda: Stack(1000), tensors(1), 5),
     "compile, 2,000 inputs (s)": lambda: compile_cost(

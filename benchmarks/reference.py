@@ -8,11 +8,9 @@ The backend does no work. Both interpreters must be able to import compat.
 import sys
 
 import torch
-from overhead import Stack, idle
+from overhead import Stack, idle, wrap_idle
 from torch import nn
 from turns import serve, take_turns
-
-from compat.backend import wrap
 
 PROCESSES = 3
 
@@ -39,6 +37,13 @@ def without_module_guards(backend):
     calling(Stack(100), backend, options=skip and {"guard_filter_fn": skip})
 
 
+def cheapest(backend):
+    """The way that docs/cost.md describes. torch 2.3.1 needs nothing for it."""
+    settings = {"install_free_tensors": True}
+    with torch._dynamo.config.patch(settings if hasattr(torch._dynamo.config, *settings) else {}):
+        without_module_guards(backend)
+
+
 def twelve_instances(backend):
     def work():
         torch.compiler.reset()
@@ -57,6 +62,7 @@ CASES = {
     ),
     "call, 200 weights": (lambda backend: calling(Stack(100), backend), 200),
     "call, 200 weights, no module guards": (without_module_guards, 200),
+    "call, 200 weights, the cheap call": (cheapest, 200),
     "compile, 12 instances of 20 layers": (twelve_instances, 3),
 }
 
@@ -79,7 +85,7 @@ def main(reference, only=""):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     if sys.argv[1:2] == ["--work"]:
-        CASES[sys.argv[2]][0](wrap(idle) if sys.argv[3] == "wrapped" else idle)
+        CASES[sys.argv[2]][0](wrap_idle(idle) if sys.argv[3] == "wrapped" else idle)
     elif len(sys.argv) in (2, 3):
         main(*sys.argv[1:])
     else:

@@ -1,4 +1,4 @@
-"""`python -m compat`: show what this torch gives a backend, and check that the shim restores it."""
+"""`python -m compat`: show what this torch gives a backend, and try each of compat's features."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import argparse
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 from . import __version__
+from ._base.code import Code
+from .errors import CompatWarning
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
     import torch
 
+    from ._features import FEATURES, Gated
     from .backend import wrap
 
 
@@ -21,69 +23,58 @@ def fn(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return torch.matmul(x, y)
 
 
-class Gated(torch.nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.fc = torch.nn.Linear(4, 4)
+def observe(program: Code, args: list[torch.Tensor], decorate: Callable[[Code], Code]) -> str:
+    """Return the signature and the layers of the graph that a backend gets for the program."""
+    seen = ["the backend was not called"]
 
-    def forward(self, x: torch.Tensor, y: torch.Tensor, gate: torch.Tensor) -> Any:
-        scale = gate
-        return self.fc(torch.sub(x, y)) * scale
-
-
-class Seen(NamedTuple):
-    # Each placeholder's target, with the shape of its example.
-    inputs: list[tuple[str, tuple[int, ...]]]
-    layers: list[str]
-    is_right: bool = True
-
-    def __str__(self) -> str:
-        signature = f"forward(self, {', '.join(name for name, _ in self.inputs)})"
-        return f"{signature}, layers {', '.join(self.layers)}" if self.layers else signature
-
-
-def observe(
-    program: Callable[..., Any], args: list[torch.Tensor], decorate: Callable[..., Any]
-) -> Seen:
-    inputs: list[tuple[str, tuple[int, ...]]] = []
-    layers: list[str] = []
-
-    def old_backend(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    def backend(gm: torch.fx.GraphModule, example_inputs: object) -> Code:
         names = [node.target for node in gm.graph.nodes if node.op == "placeholder"]
-        inputs.extend(zip(names, (tuple(example.shape) for example in example_inputs), strict=True))
-        layers.extend(node.target for node in gm.graph.nodes if node.op == "call_module")
+        layers = [node.target for node in gm.graph.nodes if node.op == "call_module"]
+        signature = f"forward(self, {', '.join(names)})"
+        seen.append(f"{signature}, layers {', '.join(layers)}" if layers else signature)
         return gm.forward
 
     torch.compiler.reset()
-    result = torch.compile(program, backend=decorate(old_backend))(*args)
-    return Seen(inputs, layers, torch.equal(result, program(*args)))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CompatWarning)  # The list of features gives the cause.
+        torch.compile(program, backend=decorate(backend))(*args)
+    return seen[-1]
+
+
+def failure_of(feature: Callable[[], None]) -> str | None:
+    """Try a feature, and return why it does not work, or None if it does."""
+    torch.compiler.reset()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", CompatWarning)
+            feature()
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        return f"{type(cause).__name__}: {' '.join(str(cause).split())[:400]}"
+    return None
 
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m compat", description=__doc__).parse_args()
-    checks: dict[str, tuple[Callable[..., Any], list[torch.Tensor], Seen]] = {
-        "torch.matmul(x, y)": (
-            fn,
-            [torch.randn(2, 4), torch.randn(4, 8)],
-            Seen([("L_x_", (2, 4)), ("L_y_", (4, 8))], []),
-        ),
+    examples: dict[str, tuple[Code, list[torch.Tensor]]] = {
+        "torch.matmul(x, y)": (fn, [torch.randn(2, 4), torch.randn(4, 8)]),
         "a model: scale = gate; return self.fc(torch.sub(x, y)) * scale": (
             Gated(),
             [torch.randn(2, 4), torch.randn(1, 4), torch.randn(4)],
-            Seen([("L_gate_", (4,)), ("L_x_", (2, 4)), ("L_y_", (1, 4))], ["L__self___fc"]),
         ),
     }
     print(f"dynamo-compat {__version__} on torch {torch.__version__}")
-    for title, (program, args, expected) in checks.items():
+    for title, (program, args) in examples.items():
         print(f"\n{title}")
         print(f"without the shim: {observe(program, args, lambda backend: backend)}")
-        seen = observe(program, args, lambda backend: wrap(backend, strict=True))
-        print(f"with the shim:    {seen}")
-        if seen != expected:
-            print(f"FAILED: torch 2.3 gives {expected} and eager's result")
-            return 1
-    print("\nOK")
-    return 0
+        print(f"with the shim:    {observe(program, args, wrap)}")
+    print()
+    failures = {name: failure_of(feature) for name, feature in FEATURES.items()}
+    for name, failure in failures.items():
+        print(f"{name:28}{f'FAILED  {failure}' if failure else 'works'}")
+    has_failed = any(failures.values())
+    print("\nFAILED" if has_failed else "\nOK")
+    return int(has_failed)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ from ._analysis.result import Analysis
 from ._backend_call import BackendCall
 from ._base.code import Code
 from ._cache.cache import SpecialisationCache
-from ._cache.model import Model, ModelFinder
+from ._cache.model import UNKNOWN_WEIGHTS, Model, ModelFinder
 from ._cache.trace import SharedTrace
 from ._dynamo import floats, graphs, guards, stub, tracing
 from ._dynamo.examples import hint
-from ._dynamo.frame import dynamos_backend
+from ._dynamo.frame import dynamos_backend, skip_frame
 from ._dynamo.inputs import placeholders
 from ._dynamo.release import RELEASE
 from ._dynamo.saved_inputs import SavedInputs
@@ -36,11 +36,18 @@ from ._rewrite.adapter import plain_adapter
 from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
 from ._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
+from .errors import CompatError
 
 _COMPILED_AUTOGRAD = Problem(
     "compiled-autograd",
     "compiled autograd fixes the order of its inputs, so its graph cannot be given torch 2.3's. "
     "Pass order='native' if the backend can take this torch's",
+)
+_REPEATED_OPERAND = Problem(
+    "no-backend",
+    "the function runs without the backend, because an autograd.Function gets one tensor twice, "
+    "and this torch's graph would lose one of its two gradients. Pass x.view_as(x) for one of "
+    "them, or use torch 2.13 or later",
 )
 _WRAPPED_COMPILER = Problem(
     "wrapped-compiler",
@@ -176,6 +183,10 @@ class Compiler:
     ) -> tuple[_Prepared, Rebuilt, Model, tuple[Problem, ...]]:
         """Plan and build the backend's graph, and install its guards."""
         options, analysis = call.options, analyse(gm)
+        walk = analysis.walked.walk if analysis.walked else None
+        if RELEASE.drops_repeated_gradients and walk and walk.repeats_function_operand:
+            self._reporter.report(analysis.function, [_REPEATED_OPERAND])
+            skip_frame(_REPEATED_OPERAND.text)
         plan, rebuilt = Plan(_layout_as_given(gm)), Rebuilt(gm)
         if graphs.is_compiled_autograd(examples):
             keeps_order = RELEASE.is_reference or options.order == "native"
@@ -191,6 +202,8 @@ class Compiler:
         model = Model(plan.state)
         frame = analysis.guardable.frame if analysis.guardable else None
         if frame is None or fault or not prepared.may_use_backend:
+            if frame and graphs.unguarded_tensors(gm):
+                raise CompatError(UNKNOWN_WEIGHTS)
             return prepared, rebuilt, model, problems
         if plan.layout.holds_model or (plan.layout.is_dynamic and not plan.layout.keeps_graph):
             finder = ModelFinder(plan.layout, analysis.locate, frame.code)

@@ -28,8 +28,8 @@ def call_outside(
 
 
 def is_restart(error: BaseException) -> bool:
-    """Tell whether the exception asks Dynamo to trace the frame again."""
-    return any(cls.__name__ == "RestartAnalysis" for cls in type(error).__mro__)
+    """Tell whether the exception asks Dynamo to trace the frame again, or to skip it."""
+    return any(cls.__name__ in ("RestartAnalysis", "SkipFrame") for cls in type(error).__mro__)
 
 
 def is_ours(error: Exception) -> bool:

@@ -16,11 +16,15 @@ import weakref
 from typing import Any
 
 import wrapt
+from torch import fx
 
+from ._analysis.function import TracedFunction
 from ._base import static
 from ._compile import Compiler
 from ._dynamo import registry
+from ._faults import as_problem, call_outside, is_ours
 from ._options import Options
+from ._reporter import Reporter
 from .errors import BackendError, OptionError
 
 # A new wrapper for each `wrap(b)` would make Dynamo compile again, until it gives up.
@@ -95,7 +99,7 @@ class Backend:
 def wrapper_for(backend: Any, options: Options) -> Backend:
     """Return the one wrapper for this backend, or backend's name, and these options."""
     if isinstance(backend, str):
-        named = wrapper_for(resolve(backend), options)
+        named = wrapper_for(_resolve_or_fall_back(backend, options), options)
         named._reference = backend
         return named
     if type(backend) is Backend:
@@ -117,7 +121,23 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
     return wrapper
 
 
-def resolve(name: str) -> object:
+def _resolve_or_fall_back(name: str, options: Options) -> object:
+    """Return the named backend. If compat cannot look it up, warn and return an eager one."""
+    try:
+        return _resolve(name)
+    except Exception as error:
+        if not is_ours(error):
+            raise
+        problem = as_problem(error, "look up the backend", "Its graphs run without it")
+    Reporter(options).report(TracedFunction(None, "?", 0, f"wrap({name!r})"), [problem])
+    return _run_eagerly
+
+
+def _run_eagerly(gm: fx.GraphModule, example_inputs: object, **options: object) -> object:
+    return gm.forward
+
+
+def _resolve(name: str) -> object:
     """Return the backend with this registered name or import path."""
     known = registry.registered_names()
     if name in known:
@@ -134,7 +154,7 @@ def resolve(name: str) -> object:
             "registers it first, or write 'package.module:attribute'."
         )
     try:
-        return pkgutil.resolve_name(name)
+        return call_outside(pkgutil.resolve_name, name)
     except (ImportError, AttributeError, ValueError) as error:
         raise OptionError(
             f"Cannot load the backend {name!r}: {error}. Write it as 'package.module:attribute', "

@@ -4,7 +4,7 @@ import re
 import runpy
 
 import pytest
-from support import ROOT, TORCH, python
+from support import ROOT, TORCH, python, since
 
 import compat
 import compat.__main__
@@ -40,19 +40,22 @@ def test_the_changelog_has_this_version():
 
 @pytest.mark.slow
 def test_the_self_check_passes_outside_the_checkout(tmp_path):
-    title, matmul, model, verdict = python("-m", "compat", cwd=tmp_path).split("\n\n")
+    title, matmul, model, features, verdict = python("-m", "compat", cwd=tmp_path).split("\n\n")
     assert " on torch 2." in title
+    assert features.count(" works") == 10
     assert matmul.endswith("with the shim:    forward(self, L_x_, L_y_)")
     without, with_shim = (line.partition(":")[2].strip() for line in model.splitlines()[1:])
     assert with_shim == "forward(self, L_gate_, L_x_, L_y_), layers L__self___fc"
     assert (without == with_shim, verdict) == (TORCH == (2, 3), "OK\n")
 
 
-def test_the_self_check_fails_if_the_shim_does(monkeypatch, capsys):
-    def reversing(backend, strict):
-        return lambda gm, example_inputs: backend(gm, example_inputs[::-1])
+@since(4)
+def test_the_self_check_names_each_feature_that_fails(monkeypatch, capsys):
+    def moved(*args):
+        raise AttributeError("moved away")
 
-    monkeypatch.setattr(compat.__main__, "wrap", reversing)
+    monkeypatch.setattr("compat._aot.partition.saved_by_default", moved)
     monkeypatch.setattr("sys.argv", ["compat"])
     assert compat.__main__.main() == 1
-    assert "FAILED" in capsys.readouterr().out
+    (failure,) = re.findall(r"^(\S.*?) +FAILED .*moved away", capsys.readouterr().out, re.M)
+    assert failure == "compat.aot"

@@ -126,3 +126,30 @@ class Case(unittest.TestCase):
 """)
     assert "1 failed, 3 passed" in run_pytest(project, "--compat-record", fails=True)
     assert [name[:16] for name in recordings(project) if "Case" in name] == ["Case.test_passes"]
+
+
+SKIPS = """
+import unittest, pytest, torch
+from compat.backend import wrap
+
+@pytest.mark.usefixtures("compat_recording")
+class TestCase(unittest.TestCase):
+    def test_subtest(self):
+        torch.compile(lambda x: x.sin(), backend=wrap("eager"))(torch.ones(2))
+        with self.subTest("cuda"):
+            self.skipTest("no GPU")
+
+def test_skips_itself(compat_recording):
+    pytest.skip("not here")
+"""
+
+
+@slow
+@pytest.mark.skipif(not hasattr(pytest, "Subtests"), reason="this pytest has no subtests")
+def test_a_skip_neither_turns_the_check_off_nor_needs_a_recording(tmp_path):
+    (tests := tmp_path / "test_skips.py").write_text(SKIPS)
+    run_pytest(tmp_path, "--compat-record")
+    assert len(list(tmp_path.rglob("*.json"))) == 1
+    assert "1 passed" in run_pytest(tmp_path)
+    edit(tests, "x.sin()", "x.sigmoid()")
+    assert "1 failed" in run_pytest(tmp_path, fails=True)

@@ -12,6 +12,7 @@ PACKAGE = Path(compat.__file__).parent
 # Each part may import only those after it. docs/contributing.md has the same list.
 PARTS = [
     "__main__",
+    "_features",
     "__init__",
     "testing",
     "aot",

@@ -415,3 +415,10 @@ def test_a_wrapper_that_the_second_release_pickled_still_works():
     pins = ROOT / "tests" / "recordings" / "format-2.json"
     assert backend == wrap("eager", sizes="tensors", strict=True, pins=pins)
     check(reordered, wrap(backend, accept="missing-input"), *tensors(3), dynamic=True)
+
+
+def test_a_wrapper_that_the_third_release_pickled_still_works():
+    backend = pickle.loads((ROOT / "tests" / "stored" / "1.2.0" / "wrapper.pickle").read_bytes())
+    pins = ROOT / "tests" / "recordings" / "format-3.json"
+    assert backend == wrap("eager", spell_out=True, accept="missing-input", pins=pins)
+    check(reordered, backend, *tensors(3))

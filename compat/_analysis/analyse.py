@@ -17,7 +17,7 @@ from .._dynamo.modules import Modules, is_sharded
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Locator, is_gradient, size_path
 from .._layers.matching import Matcher
-from .._layers.regions import find_regions
+from .._layers.regions import Region, find_regions
 from .._records import Input, Kind, tensor_paths
 from .._walk import search
 from .._walk.result import Trace, WalkResult
@@ -98,17 +98,25 @@ def weight_paths(module: Any, names: Iterable[str]) -> dict[str, str]:
 def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locator) -> WalkedFrame:
     """Walk the frame in step with all that Dynamo traced, of which `graph` may be a part."""
     modules = Modules(frame)
-    regions = all_regions = find_regions(graph, modules)
+    regions = all_regions = _regions_or_none(graph, modules)
     matcher = whole_matcher = Matcher(frame, graph, inputs)
     if graph is not frame.graph:
         inputs = describe_inputs(frame.graph, locate)
-        all_regions = find_regions(frame.graph, modules)
+        all_regions = _regions_or_none(frame.graph, modules)
         whole_matcher = Matcher(frame, frame.graph, inputs)
     inputs = [given for given in inputs if given.role in ("tensor", "array", "int")]
     nodes = {given.key: given.node for given in inputs}
     movable = frozenset(i.key for i in inputs if i.role == "array" or not i.location.is_owned)
-    walk = search.walk(Trace(frame, nodes, movable, modules, all_regions, whole_matcher))
+    walk = search.walk(Trace(frame, nodes, movable, modules, all_regions or [], whole_matcher))
     return WalkedFrame(frame, walk, modules, regions, matcher)
+
+
+def _regions_or_none(graph: fx.Graph, modules: Modules) -> list[Region] | None:
+    """Return the nodes of each layer. Without them, the walk follows the layers' own code."""
+    try:
+        return find_regions(graph, modules)
+    except Exception:  # Planning the layers tries again, and reports it.
+        return None
 
 
 def _reference_order(by_use: list[GraphInput], walk: WalkResult | None) -> list[Key]:

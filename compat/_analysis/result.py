@@ -41,8 +41,8 @@ class WalkedFrame:
     frame: Frame
     walk: WalkResult
     modules: Modules
-    # The nodes of each inlined layer, and the means to find its call.
-    regions: list[Region]
+    # The nodes of each inlined layer. None if finding them has failed.
+    regions: list[Region] | None
     matcher: Matcher
 
 

@@ -31,11 +31,13 @@ class Translation:
     # Functions for a "call", and otherwise the names of operators.
     targets: tuple[object, ...]
     function: Code | None = None
+    # From this minor release of torch 2 on, the program shows today's form.
+    since: int = 4
     # The result may depend on the device's kernels, and has been checked on the CPU alone.
     is_cpu_only: bool = False
     # It also stands in for inductor's own decomposition of the operator.
     replaces_inductors: bool = False
-    # The first torch release known to have today's form, or the change that brought it.
+    # The change in torch that caused the difference, where that is known.
     cause: str = ""
 
 
@@ -318,7 +320,7 @@ TRANSLATIONS = (
         today="`_assert_async` in `one_hot` and `binary_cross_entropy`",
         on_2_3="nothing. compat runs the check after the compiler's code",
         condition="a compiler gets the graph",
-        program="F.one_hot(index, 4) @ w",
+        program="F.one_hot(index, 4) * w",
         mechanism="check",
         targets=("_assert_async.msg",),
     ),

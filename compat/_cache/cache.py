@@ -19,10 +19,11 @@ from .._faults import as_problem, is_ours
 from .._rewrite import adapter
 from .._rewrite.layout import Part
 from .._rewrite.rebuild import Rebuilt, rebuild
+from ..errors import CompatError
 from . import collecting, hooks, uncompiled
 from .copies import CopyWatch
 from .limits import Limits
-from .model import Model, identities, is_temporary
+from .model import UNKNOWN_WEIGHTS, Model, identities, is_temporary
 from .specialisation import Key, Specialisation, Store
 from .trace import SharedTrace
 
@@ -91,7 +92,8 @@ class SpecialisationCache:
         key, layout = self._key(model, verdict.demoted), self._layout.with_inputs(verdict.demoted)
         has_user_code = any(layer.has_user_code for layer in layout.layers.values())
         hook_monitor = hooks.HookMonitor(
-            self._trace.finder.identifying_ids, has_user_code or bool(verdict.demoted)
+            self._trace.finder.identifying_ids,
+            has_user_code or bool(verdict.demoted or layout.attributes),
         )
         return Specialisation(self._store, key, layout, model, verdict, hook_monitor)
 
@@ -152,6 +154,8 @@ class SpecialisationCache:
         except Exception as error:
             if not is_ours(error):
                 raise
+            if self._layout.attributes:
+                raise CompatError(UNKNOWN_WEIGHTS) from error
             outcome = "The call runs without the backend"
             self._backend.report_unseen(as_problem(error, "find the code for a model", outcome))
             call = functools.partial(self._trace.gm.forward, *args)
@@ -201,7 +205,8 @@ class SpecialisationCache:
             self._open_fast_path(specialisation, model)
         if watch is None or watch.is_settled or is_being_traced():
             return call
-        return watch.checking(call, args, self._trace.gm, functools.partial(self._run, args))
+        graph = None if self._layout.attributes else self._trace.gm.forward
+        return watch.checking(call, args, graph, functools.partial(self._run, args))
 
     def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:
         """Send the next calls that have the same first weight straight to this specialisation."""
@@ -212,9 +217,15 @@ class SpecialisationCache:
             layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
         ]
         specialisation.hook_monitor.renew(model.identifying_ids, layers)
-        if specialisation.fast_path is None:
+        # The way to an attribute leads through this model's modules, which may have been replaced.
+        if specialisation.fast_path is None or self._layout.attributes:
             checks = []
-            if self._layout.layers or specialisation.key.demoted:
+            if self._layout.attributes:
+                ways = [model.locate.steps(source) for source in self._layout.attributes.values()]
+                if None in ways:
+                    return
+                checks.append(adapter.lookup_check([step for way in ways for step in way or ()]))
+            if self._layout.layers or specialisation.key.demoted or self._layout.attributes:
                 checks.append(specialisation.hook_monitor.has_changed)
             if specialisation.copy_watch and specialisation.copy_watch.has_changed:
                 checks.append(specialisation.copy_watch.has_changed)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .._base.code import Call
+from .._base.code import Call, Code
 from .._dynamo.effects import Effects, has_hidden_effects, needs_own_dispatch
 from .._dynamo.examples import example_of, storages
 from .._dynamo.graphs import outputs_of
@@ -86,12 +86,10 @@ class CopyWatch:
         """Tell whether the code is known to need compiling again."""
         return self._is_decided and self._snapshot is not None and self._snapshot.has_changed()
 
-    def checking(
-        self, run: Call, args: Sequence[object], graph: fx.GraphModule, again: Call
-    ) -> Call:
+    def checking(self, run: Call, args: Sequence[object], graph: Code | None, again: Call) -> Call:
         """Return a call of `run` that checks what it does. `again` repeats the call with new code.
 
-        `graph` is Dynamo's own, and takes `args`.
+        `graph` runs Dynamo's own graph on `args`, if those include all the weights.
         """
         facts, is_first = self._facts, not self._calls
         # A backend may compile in its first call, which a trial must not disturb. But a call with
@@ -130,7 +128,7 @@ class CopyWatch:
                 self.loses_gradients = self._misses_gradients(results, args)
             if not self.loses_gradients:
                 return results
-            forward = None if has_effects else graph.forward
+            forward = None if has_effects else graph
             return gradients.with_gradients_of(forward, args, results, surroundings)
 
         return run_checked
@@ -148,7 +146,7 @@ class CopyWatch:
         return copied
 
     def _misses_gradients(self, results: object, args: Sequence[object]) -> bool:
-        """Tell whether the results can be differentiated, but not by all the weights they should."""
+        """Tell whether the results have gradients, but not for every weight that should get one."""
         if not any(result.requires_grad for result in tensors_in(results)):
             return False
         reached = gradients.leaves_behind(results, args)

@@ -31,6 +31,11 @@ _KEEPS_CHANGING = Problem(
     "read them. If it does read the model's own tensors, pass watch_weights=False. If it copies "
     "them, pass weights='inputs' to train without compiling again",
 )
+_ATTRIBUTE_REPLACED = Problem(
+    "changing-weights",
+    "the backend is called again each time that a weight is replaced, because under "
+    "install_free_tensors it cannot become an input. Update it in place, or turn that setting off",
+)
 
 
 @dataclass
@@ -100,6 +105,11 @@ class Limits:
                 if history.replacements[part] and history.specialisations > MAX_SPECIALISATIONS:
                     demoted.add(part)
                     problems.setdefault("float", self._too_many_values(str(part)))
+            elif (
+                part in self._layout.attributes
+            ):  # Dynamo does not pass it, so it cannot be an input.
+                if history.replacements[part] >= MAX_REPLACEMENTS:
+                    problems["updates"] = _ATTRIBUTE_REPLACED
             elif len(model.state.layers) < len(self._layout.layers):
                 demoted.add(part)
                 problems["weight"] = _NOT_FOUND
@@ -129,8 +139,9 @@ class Limits:
                 "replaced-layer",
                 f"{text}. Pass weights='attributes' to accept that",
             )
+        path = self._layout.inputs[part].path
         return Problem(
             "replaced-weight",
-            f"{self._layout.inputs[part].path} stays an input, because it keeps being replaced by "
+            f"{path} stays an input, because it keeps being replaced by "
             "another tensor. Update it in place, or pass weights='inputs'",
         )

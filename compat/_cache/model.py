@@ -12,12 +12,17 @@ from torch import nn
 from .._base import static
 from .._dynamo import modules
 from .._dynamo.frame import FrameFinder
-from .._dynamo.sources import Locator, Source, follower
+from .._dynamo.sources import Locator, Source, follower, variable_of
 from .._rewrite.editor import ModelState
 from .._rewrite.layout import Layout, Part
+from ..errors import CompatError
 
 # The compiled function is not the caller, or a guard filter has let another kind of model through.
 _NOT_FOUND = (LookupError, AttributeError, TypeError)
+UNKNOWN_WEIGHTS = (
+    "Under torch._dynamo.config.install_free_tensors, a graph runs other models with the weights "
+    "of the first, and here compat cannot check which weights a call has. Turn that setting off."
+)
 
 
 @dataclass(frozen=True)
@@ -41,14 +46,18 @@ class ModelFinder:
         self._layout = layout
         self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
         layers = {key: layer.source for key, layer in layout.layers.items()}
-        parts: list[tuple[Part, Source]] = [*layout.weights.items(), *layers.items()]
+        parts: list[tuple[Part, Source]] = [*layout.held_weights.items(), *layers.items()]
         owners = {part: locate.owner_source(source) for part, source in parts}
         self._owner_sources = {part: owner for part, owner in owners.items() if owner is not None}
         # Calls that agree in their weights and in these objects are taken to have the same layers.
         identifying = list(dict.fromkeys(self._owner_sources.values()))
         for layer in layout.layers.values():
-            if layer.has_user_code or layer.inputs.isdisjoint(layout.weights):
+            if layer.has_user_code or not (
+                layout.attributes or layer.inputs & layout.weights.keys()
+            ):
                 identifying.append(layer.source)
+        identifying += dict.fromkeys(map(variable_of, layout.attributes.values()))
+        self._follow_attributes = follower(list(layout.attributes.values()))
         self._follow_identifying = follower(identifying)
         self._follow_layers = follower(list(layers.values()))
         self._follow_owners = follower(list(self._owner_sources.values()))
@@ -74,7 +83,10 @@ class ModelFinder:
             scopes = self._slow_frames.call_with_variables(lambda local, glob: (dict(local), glob))
             layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
             owners = dict(zip(self._owner_sources, self._follow_owners(*scopes), strict=True))
-        except _NOT_FOUND:
+            weights.update(zip(layout.attributes, self._follow_attributes(*scopes), strict=True))
+        except _NOT_FOUND as error:
+            if layout.attributes:
+                raise CompatError(UNKNOWN_WEIGHTS) from error
             return Model(ModelState(weights, floats))
         is_global = modules.has_global_hooks()
         hooked_layers = {

@@ -67,8 +67,8 @@ class Specialisation:
     ) -> None:
         self._store, self.key, self.layout = store, key, layout
         self.problems, self.histories = verdict.problems, verdict.histories
-        self.weights = [model.state.weights[name] for name in layout.weights]
-        self.first_weight_id = id(self.weights[0]) if self.weights else 0
+        self.weights = [model.state.weights[name] for name in layout.held_weights]
+        self.first_weight_id = id(self.weights[0]) if layout.weights else 0
         # The traced model has no stub, since its guards are the trace's own.
         self.stub: Stub | None = None
         # By the values of the symbols that the backend has guarded.
@@ -82,7 +82,7 @@ class Specialisation:
         self.uncompiled: Rebuilt | None = None
         self.layer_copies: tuple[LayerCopy, ...] = ()
 
-        locations = [model.locate(source) for source in layout.weights.values()]
+        locations = [model.locate(source) for source in layout.held_weights.values()]
         self._places = [location.weak_place() for location in locations]
         needed: list[object] = [location.nearest_module for location in locations]
         needed += [
@@ -91,6 +91,8 @@ class Specialisation:
         needed += [
             model.state.layers[k] for k, layer in layout.layers.items() if layer.has_user_code
         ]
+        if layout.attributes:  # The fast path then holds every module below these.
+            needed += {id(owner): owner for owner in model.owners.values()}.values()
         drop = functools.partial(_drop, weakref.ref(self))
         self._lifelines = [weakref.ref(value, drop) for value in needed if value is not None]
         if layout.floats:

@@ -58,7 +58,7 @@ def call_of_graph(
     trace: SharedTrace, specialisation: Specialisation, model: Model, args: Sequence[object]
 ) -> Call:
     """Return a call of the graph itself. It runs the hooks that the model's layers have now."""
-    if not model.hooked_layers:
+    if not model.hooked_layers and not trace.layout.attributes:
         return functools.partial(trace.gm.forward, *args)
     rebuilt = specialisation.uncompiled or rebuild(trace.gm, trace.layout, model.state)
     if not specialisation.key.demoted:

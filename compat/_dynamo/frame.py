@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import fx
@@ -138,11 +138,10 @@ class Frame:
 
 def current_frame(gm: fx.GraphModule) -> Frame | None:
     """Return the frame that Dynamo has traced for this backend call, or None."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
+    current_tx = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx
     try:
-        tx: Any = InstructionTranslator.current_tx()
-    except AttributeError:
+        tx: Any = current_tx()
+    except AttributeError:  # This thread has never traced.
         tx = None
     if tx is None:
         return _ahead_of_time_frame(gm)
@@ -179,6 +178,7 @@ class FrameFinder:
 
     def __init__(self, code: CodeType) -> None:
         self._code, self._depth = code, 0
+        self._originals = torch._dynamo.utils.orig_code_map
         # A reference would keep the replacement alive, and with it this object.
         self._replacement_id = 0
 
@@ -198,7 +198,7 @@ class FrameFinder:
 
     def _search(self) -> FrameType:
         for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
-            if torch._dynamo.utils.orig_code_map.get(frame.f_code) is self._code:
+            if self._originals.get(frame.f_code) is self._code:
                 self._depth, self._replacement_id = depth, id(frame.f_code)
                 return frame
         raise LookupError(self._code)
@@ -241,3 +241,8 @@ def _compiled_calls() -> Iterator[tuple[object, tuple[object, ...]]]:
 
 def _callers() -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """Have Dynamo run the traced frame in eager mode. Under `fullgraph=True` it raises instead."""
+    raise torch._dynamo.exc.SkipFrame(reason)

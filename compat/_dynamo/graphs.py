@@ -12,7 +12,7 @@ from torch import fx, nn
 from .._base.code import Code
 from .examples import is_scalar
 from .inputs import placeholders
-from .sources import Source, weight_source
+from .sources import Source, is_from_variable, weight_source
 
 # `_backend_id` is left out on purpose. Under that id precompile caching would store the backend's
 # code without our adapter, and another process would call it with Dynamo's arguments.
@@ -106,6 +106,19 @@ def attribute_of(gm: object, target: object) -> Any:
 def source_of(gm: fx.GraphModule, target: object) -> Source:
     """Return the source of a tensor that Dynamo's own graph holds."""
     return (getattr(gm, "_param_name_to_source", None) or {}).get(target)
+
+
+def unguarded_tensors(gm: fx.GraphModule) -> dict[str, Source]:
+    """Return the source of each tensor that `install_free_tensors` has put into Dynamo's graph.
+
+    They go by their nodes' names. Dynamo runs such a graph for other models' tensors too.
+    """
+    if not getattr(torch._dynamo.config, "install_free_tensors", False):
+        return {}
+    readers = (node for node in gm.graph.nodes if node.op == "get_attr")
+    tensors = (node for node in readers if torch.is_tensor(attribute_of(gm, node.target)))
+    sources = {node.name: source_of(gm, node.target) for node in tensors}
+    return {name: source for name, source in sources.items() if is_from_variable(source)}
 
 
 def new_module(

@@ -90,6 +90,18 @@ def display_name(node: fx.Node) -> str:
     return qualified_name(node).removeprefix("torch.ops.")
 
 
+def public_name(node: fx.Node) -> str:
+    """Return the name by which users know a call, such as `torch.nn.functional.gelu`."""
+    name, bare_name = display_name(node), getattr(node.target, "__name__", "")
+    if name.startswith("torch._C."):
+        for module in (torch.nn.functional, torch.linalg, torch.fft, torch.special):
+            short_name = bare_name.removeprefix(f"{module.__name__.rpartition('.')[2]}_")
+            for spelling in (short_name, short_name.replace("_", "")):
+                if getattr(module, spelling, None) is node.target:
+                    return f"{module.__name__}.{spelling}"
+    return name
+
+
 def _function_name(target: Target) -> str:
     # Other callables may be unhashable, or the user's, which a cache would keep alive.
     is_builtin = type(target) is types.BuiltinFunctionType and target.__self__ is None

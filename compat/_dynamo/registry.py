@@ -7,6 +7,7 @@ import importlib.metadata
 import torch
 
 from .._base import static
+from .._faults import call_outside
 from .inductor import INDUCTOR
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
@@ -24,12 +25,13 @@ def registered(name: str) -> object:
     """Return the backend that is registered under this name."""
     if name == "inductor":
         return INDUCTOR.load()
-    try:
-        return torch._dynamo.lookup_backend(name)
+    lookup = torch._dynamo.lookup_backend
+    try:  # This may import the vendor's package, whose errors are the user's to see.
+        return call_outside(lookup, name)
     except AssertionError:
         # An entry point that registers itself on import, as OpenVINO's does, is refused as a
         # duplicate. It is registered by then.
-        return torch._dynamo.lookup_backend(name)
+        return call_outside(lookup, name)
 
 
 def is_stateless(backend: object) -> bool:

@@ -21,6 +21,8 @@ class Release(NamedTuple):
     borrows_backends: bool = False
     # The floats to specialise are listed by their sources, and not by their symbols' names.
     lists_float_sources: bool = False
+    # An `autograd.Function` that gets one tensor twice loses one of the two gradients.
+    drops_repeated_gradients: bool = False
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
@@ -32,6 +34,8 @@ _RELEASES = {
     (2, 7): Release(borrows_backends=True),
     (2, 9): Release(),
     (2, 10): Release(specialises_floats=True),
+    (2, 11): Release(specialises_floats=True, drops_repeated_gradients=True),
+    (2, 13): Release(specialises_floats=True),
 }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -27,6 +28,7 @@ _TRANSPARENT = (
     "ConvertIntSource",
     "DynamicScalarSource",
 )
+_PLAIN_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 # Sources that stand for one fixed attribute.
 _ATTRIBUTES = {
     "TypeSource": "__class__",
@@ -52,6 +54,14 @@ class Location(NamedTuple):
         """Return a weak reference to the last module on the way, and the last step's name."""
         reference = type(None) if self.nearest_module is None else weakref.ref(self.nearest_module)
         return reference, str(self.path and self.path.key)
+
+
+class Step(NamedTuple):
+    """One lookup: `container[key]` gave `value`."""
+
+    container: object
+    key: object
+    value: object
 
 
 class SizeOrigin(NamedTuple):
@@ -93,6 +103,24 @@ class Locator:
             return modules[-1]
         objects = (step for step in way if type(self(step).value).__weakrefoffset__)
         return next((step for step in objects if not is_a(self(step).value, torch.Tensor)), None)
+
+    def steps(self, source: Source) -> list[Step] | None:
+        """Return each lookup on the way from a variable to the source's value, last one first.
+
+        None means that one of them is no plain lookup in a dictionary, a list or a tuple.
+        """
+        steps = []
+        while (base := getattr(source, "base", None)) is not None:
+            holder, value = self(base).value, self(source).value
+            if value is not holder:
+                is_item = hasattr(source, "index") and type(holder) in _PLAIN_CONTAINERS
+                key = source.index if is_item else getattr(source, "member", None)
+                container = holder if is_item else _store_with(holder, key)
+                if type(key) not in (str, int) or container is None:
+                    return None
+                steps.append(Step(container, key, value))
+            source = base
+        return steps
 
     def _follow(self, source: Source) -> Location:
         kind = type(source).__name__
@@ -163,6 +191,13 @@ def _python_of(source: Source) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
+def _store_with(holder: object, name: object) -> object:
+    """Return the dictionary in which an object or a module keeps this attribute, or None."""
+    attributes = static.instance_dict(holder)
+    stores = attributes, *(attributes.get(store, {}) for store in static.MODULE_STORES)
+    return next((store for store in stores if name in store), None)
+
+
 def size_path(tensor: AccessPath | None, kind: str, axis: int | None) -> AccessPath:
     """Return the path of a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET"."""
     spellings = {"SIZE": f"shape[{axis}]", "STRIDE": f"stride({axis})"}
@@ -204,6 +239,18 @@ def _item(base: Location, key: object, position: int = 0) -> Location:
         path = AccessPath(base.path, "entry", key)
         return base._replace(path=path, value=static.stored(container, str(key)))
     return base._replace(path=item_path(base.path, container, key, position), value=value)
+
+
+def variable_of(source: Source) -> Source:
+    """Return the source of the variable at which this one starts."""
+    while getattr(source, "base", None) is not None:
+        source = source.base
+    return source
+
+
+def is_from_variable(source: Source) -> bool:
+    """Tell whether the source starts at a local or a global variable, and is no constant."""
+    return Locator({}, {})(source).path is not None
 
 
 def is_gradient(source: Source) -> bool:

@@ -7,6 +7,7 @@ surroundings of any compilation, and the guards that it adds become the stub's.
 
 from __future__ import annotations
 
+import copy
 import functools
 import threading
 import types
@@ -67,6 +68,8 @@ class Stub:
         self.guards_only_symbols = True
         # What the backend has raised, as text.
         self.error: str | None = None
+        # A failure of compat's own, which each further call would meet again.
+        self._fault: Exception | None = None
 
     def select(
         self,
@@ -79,6 +82,8 @@ class Stub:
         If no code fits, Dynamo calls `compile_`, unless that is None. `variables` are those of the
         traced frame, to which a guard may refer.
         """
+        if self._fault is not None:
+            raise copy.copy(self._fault)
         settings, outer_request = self._settings, getattr(_running, "request", None)
         if compile_ is None:
             context: Any = torch._dynamo.eval_frame.RunOnlyContext()
@@ -93,11 +98,14 @@ class Stub:
         )
         try:
             values = map(variables.get, settings.variable_names)
-            call_outside(context(self._function), _operation, _MARKER, symbols, *values)
+            call_outside(
+                context(_with_full_guards(self._function)), _operation, _MARKER, symbols, *values
+            )
         finally:
             _running.request = outer_request
             state.restore()
         if request.fault is not None:
+            self._fault = copy.copy(request.fault)  # Without the traceback, which has the model.
             raise request.fault
         if request.selected is not None:
             return self._codes[request.selected]
@@ -211,6 +219,24 @@ def _new_function(variable_names: Sequence[str], globals_: dict[str, Any]) -> Co
 def _count_guards(context: Any) -> int:
     guards = context.guards_context
     return len(guards.dynamo_guards) + len(guards.aotautograd_guards)
+
+
+def _with_full_guards(function: Code) -> Code:
+    """Return the stub so that it can be compiled also under the stance `skip_guard_eval_unsafe`.
+
+    That stance forbids new traces, and a further model needs none from the bare backend.
+    """
+    eval_frame = torch._dynamo.eval_frame
+    if not getattr(getattr(eval_frame, "_stance", None), "skip_guard_eval_unsafe", False):
+        return function
+    set_flag = eval_frame.set_skip_guard_eval_unsafe
+
+    def call(*args: object) -> object:
+        set_flag(False)  # Dynamo's wrapper around this call sets it back.
+        return function(*args)
+
+    eval_frame.skip_code(call.__code__)
+    return call
 
 
 def follows_a_stance() -> bool:

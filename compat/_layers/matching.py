@@ -103,7 +103,7 @@ class Matcher:
         """Return the call's result with a node for each part that has one, or None."""
         try:
             _, proof = self._search(call.region, call)
-        except Unfoldable:
+        except Exception:  # The walk goes on. Planning the layer meets this again, and reports it.
             return None
         nodes = {indices: call.region.nodes[position] for position, indices in proof.parts.items()}
         return _with_values(proof.result, nodes)

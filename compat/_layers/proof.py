@@ -48,6 +48,10 @@ class _Attempt:
     on_meta: bool = False
 
 
+class _Refused(Exception):
+    """The layer or its nodes cannot run on these arguments."""
+
+
 class Prover:
     def __init__(self, constants: Mapping[str, float]) -> None:
         self._constants = constants
@@ -69,7 +73,9 @@ class Prover:
     ) -> Proof | None:
         try:
             return self._compare(region, call, weights, attempt)
-        except Exception:  # Wrong arguments may raise anything.
+        except (AttributeError, ImportError):  # Not from the layer's run: torch has moved a name.
+            raise
+        except Exception:
             logger.debug("%s refused %s", type(region.layer).__name__, call, exc_info=True)
             return None
 
@@ -109,6 +115,8 @@ class Prover:
         tensors = {id(e): e for e in examples.values() if isinstance(e, torch.Tensor)}
         mode: Any = contextlib.nullcontext() if attempt.allows_fast_path else NoFastPath()
         new_log = MetaLog if attempt.on_meta else OperatorLog
+        if not tensors:
+            return None
         if attempt.on_meta:
             context: Any = torch.no_grad()
         else:
@@ -138,9 +146,9 @@ class Prover:
             layer = copy_layer(region.layer, to_fake)
             args, kwargs = fx.map_arg(call, values.__getitem__)
             inputs = [*aliases.values(), *fake_weights.values()]
-            with mode, new_log(inputs).recording() as layer_log:
+            with mode, new_log(inputs).recording() as layer_log, _refusing():
                 result = layer.forward(*args, **kwargs)
-            with mode, new_log(inputs).recording() as nodes_log:
+            with mode, new_log(inputs).recording() as nodes_log, _refusing():
                 for node in region.nodes:
                     values[node] = _run(node, values)
         if layer_log.operators != nodes_log.operators:
@@ -154,6 +162,15 @@ class Prover:
                 if layer_log.number(part) == nodes_log.number(values[node]):
                     parts[position] = indices
         return Proof(result, parts)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    """Turn any exception into `_Refused`, since a call with wrong arguments may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        raise _Refused from error
 
 
 def _is_large_and_plain(region: Region) -> bool:

@@ -17,7 +17,7 @@ from .._dynamo.graphs import is_erased
 from .._dynamo.modules import called_module, keep_fused_kernels
 from .._dynamo.operators import FUSED_ENCODER, is_opaque, qualified_name
 from .._layers.matching import LayerCall
-from .._layers.regions import Region
+from .._layers.regions import Region, find_regions
 from .._options import Options
 from .._rewrite.editor import GraphEditor
 from .._rewrite.layer_copies import register_plain_tensors
@@ -31,7 +31,7 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         return
     calls: list[PlannedCall] = []
     folded: set[fx.Node] = set()
-    if regions := list(_regions(analysis.guardable, analysis.is_whole)):
+    if regions := list(_regions(analysis.guardable, analysis)):
         planner = CallPlanner(analysis, analysis.guardable, decisions)
         for region, seen in regions:
             if folded.isdisjoint(region.nodes) and (call := planner.plan(region, seen)):
@@ -50,9 +50,12 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         decisions.rewrites.append(FoldLayers(tuple(calls), forwards))
 
 
-def _regions(walked: WalkedFrame, is_whole: bool) -> Iterator[tuple[Region, LayerCall | None]]:
+def _regions(walked: WalkedFrame, analysis: Analysis) -> Iterator[tuple[Region, LayerCall | None]]:
     """Yield each layer's nodes, and its call if the walk saw that. Outer ones come first."""
-    by_last_node: dict[fx.Node | None, Region] = {r.nodes[-1]: r for r in walked.regions}
+    regions = walked.regions
+    if regions is None:
+        regions = find_regions(analysis.gm.graph, walked.modules)
+    by_last_node: dict[fx.Node | None, Region] = {r.nodes[-1]: r for r in regions}
     seen: dict[Region, LayerCall] = {}
     for call in walked.walk.calls:
         if not call.region.nodes:
@@ -60,9 +63,11 @@ def _regions(walked: WalkedFrame, is_whole: bool) -> Iterator[tuple[Region, Laye
         region = by_last_node.get(walked.matcher.counterpart(call.region.nodes[-1]))
         if region and region.layer is call.region.layer:
             seen[region] = call
-        elif call.is_method and is_whole:  # Dynamo does not tag the nodes of `layer.forward(x)`.
+        elif (
+            call.is_method and analysis.is_whole
+        ):  # Dynamo does not tag the nodes of `layer.forward(x)`.
             yield call.region, call
-    yield from ((region, seen.get(region)) for region in walked.regions)
+    yield from ((region, seen.get(region)) for region in regions)
 
 
 @dataclass(frozen=True)

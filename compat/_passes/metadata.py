@@ -30,7 +30,9 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
             if path.base is None and path.step == "local":
                 for name, _ in (*value.live.named_parameters(), *value.live.named_buffers()):
                     original_names[flat_name(f"{path.source()}.{name}")] = name
-    decisions.rewrites.append(RestoreMetadata(paths, original_names))
+    modules = (value.live for value in analysis.walked.walk.realised.values())
+    is_training = any(m.training for m in modules if static.is_a(m, nn.Module))
+    decisions.rewrites.append(RestoreMetadata(paths, original_names, is_training))
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class RestoreMetadata:
     paths: Mapping[int, AccessPath]
     # The dotted name of each weight of a module in a variable, by its flat name.
     original_names: Mapping[str, str]
+    # One of the modules is in training mode.
+    is_training: bool
 
     def apply(self, editor: GraphEditor) -> None:
         """Key each `nn_module_stack` by the modules' names, where this torch uses their ids."""
@@ -51,5 +55,6 @@ class RestoreMetadata:
                 stack[name] = source, cls
             if stack:
                 node.meta["nn_module_stack"] = stack
+        editor.is_training = self.is_training
         known = editor.original.meta.get(ORIGINAL_NAMES, {})
         editor.meta[ORIGINAL_NAMES] = {**known, **self.original_names}

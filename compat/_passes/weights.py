@@ -150,10 +150,10 @@ def _target(attribute: Attribute, editor: GraphEditor) -> str:
     old = editor.nodes[attribute.node_name]
     if attribute.path is None:
         return str(old.target)
-    if old.op != "get_attr":
-        tensor = editor.state.weights[attribute.node_name]
-    elif old.target == member_name(attribute.path):
+    if old.op == "get_attr" and old.target == member_name(attribute.path):
         return str(old.target)
+    if attribute.node_name in editor.state.weights:
+        tensor = editor.state.weights[attribute.node_name]
     else:
         tensor = attribute_of(editor.original, old.target)
     for layer_name, (layer, _) in editor.members.items() if attribute.is_written else ():

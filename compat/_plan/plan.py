@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._analysis.result import Analysis, WalkedFrame
-from .._dynamo.graphs import is_ddp_part, outputs_of
+from .._dynamo.graphs import is_ddp_part, outputs_of, unguarded_tensors
 from .._dynamo.guards import Guards
 from .._dynamo.modules import hook_ids, module_id
 from .._dynamo.release import RELEASE
@@ -63,6 +63,11 @@ _UNGUARDED = Problem(
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
     "Pass weights='inputs' and floats='inputs' to accept that",
 )
+_WITHOUT_FRAME = Problem(
+    "lifted-inputs",
+    "weights and floats stay inputs, because the backend is called after Dynamo has finished with "
+    "the frame. Wrap the outermost backend, or pass weights='inputs' and floats='inputs'",
+)
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     """Return a plan without the rewrites named in `failed`. Raise RewriteFailed for another."""
     decisions = Decisions()
     if analysis.guardable is None and not RELEASE.is_reference and _would_hold(analysis, options):
-        decisions.problems.append(_UNGUARDED)
+        decisions.problems.append(_UNGUARDED if analysis.walked else _WITHOUT_FRAME)
     for name, planner, _ in PASSES:
         if name not in failed and not (name == "identities" and "layers" in failed):
             with blaming(name):
@@ -127,8 +132,10 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
         return Plan(layout, problems=problems, pins=arrangement.pins)
+    layout = dataclasses.replace(layout, attributes=unguarded_tensors(analysis.gm))
+    attributes = {name: analysis.locate(source).value for name, source in layout.attributes.items()}
     state = ModelState(
-        {weight.node.name: weight.value for weight in decisions.weights},
+        {weight.node.name: weight.value for weight in decisions.weights} | attributes,
         {number.node.name: number.value for number in decisions.floats},
         {key: analysis.guardable.modules.by_id[key] for key in decisions.layers},
     )

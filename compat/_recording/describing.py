@@ -88,7 +88,7 @@ def operator_uses(names: Iterable[str], places: Mapping[str, str]) -> tuple[Oper
 
 def report_operators(gm: fx.GraphModule) -> tuple[OperatorUse, ...]:
     """Return each function, method and class of layer that the graph and its subgraphs call."""
-    uses = [(display_name(node), node) for node in _calls(gm)]
+    uses = [(operators.public_name(node), node) for node in _calls(gm)]
     uses += [(novelties.layer_name(attribute_of(gm, n.target)), n) for n in _layer_calls(gm)]
     return operator_uses((name for name, _ in uses), first_places(uses))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, get_args
 
@@ -23,23 +24,28 @@ class Field(NamedTuple):
     compare: Compare | None = None
 
 
+def brief(value: object) -> str:
+    """Return the start of a value from a file, for a message."""
+    return value[:80] if isinstance(value, str) else reprlib.repr(value)[:80]
+
+
 def entry(document: object, key: str, kind: type) -> Any:
     """Return a value of this kind from a JSON object, or raise ValueError."""
     if not isinstance(document, dict) or type(document.get(key)) is not kind:
         wanted = {str: "a string", list: "a list", int: "a number"}[kind]
-        raise ValueError(f"{str(document)[:80]} lacks {key!r}, {wanted}")
+        raise ValueError(f"{brief(document)} lacks {key!r}, {wanted}")
     return document[key]
 
 
 def _text(value: object) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"{str(value)[:80]} is not a string")
+        raise ValueError(f"{brief(value)} is not a string")
     return value
 
 
 def _items(value: object) -> list[object]:
     if not isinstance(value, list):
-        raise ValueError(f"{str(value)[:80]} is not a list")
+        raise ValueError(f"{brief(value)} is not a list")
     return value
 
 
@@ -67,9 +73,9 @@ def _read_inputs(value: object) -> tuple[tuple[str, Input], ...]:
     for item in _items(value):
         name, kind = entry(item, "name", str), entry(item, "kind", str)
         if kind not in get_args(Kind):
-            raise ValueError(f"{kind!r} in {name} is not a kind of input")
+            raise ValueError(f"{brief(kind)!r} in {brief(name)} is not a kind of input")
         if name in inputs:
-            raise ValueError(f"it lists an input twice: {name}")
+            raise ValueError(f"it lists an input twice: {brief(name)}")
         inputs[name] = Input(kind, entry(item, "path", str))
     return tuple(inputs.items())
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import itertools
 import json
 import os
 import re
+import reprlib
 import shutil
 import uuid
 from collections.abc import Iterable
@@ -15,15 +17,19 @@ from typing import Any, NamedTuple
 
 from .._records import Received
 from ..errors import RecordingError
-from .fields import FIELDS, entry
+from .fields import FIELDS, brief, entry
 
 FORMAT = "dynamo-compat recording"
 VERSION = 3
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 16
+_SMALL_FILE = 2**18
 
 _AGAIN = "Restore it from version control, or record it again with compat.testing.record"
 _STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*(?:"|\\?\Z)', re.DOTALL)
+# For `bytes.translate`: an opening bracket becomes 1, a closing one -1, and all else goes.
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 _CONFLICT = re.compile(r"^(?:<{7}|={7}|>{7})(?:\s|$)", re.MULTILINE)
 
 
@@ -40,7 +46,9 @@ class Recording(NamedTuple):
 def location(path: object) -> Path:
     """Return the path of a recording, or raise RecordingError if it is none."""
     if not isinstance(path, (str, os.PathLike)):
-        raise RecordingError(f"A recording is named by its path, and {path!r} is not one.")
+        raise RecordingError(
+            f"A recording is named by its path, and {reprlib.repr(path)} is not one."
+        )
     return Path(path)
 
 
@@ -99,18 +107,21 @@ def _format(graph: Received, version: int) -> str:
 def read(path: object) -> Recording:
     """Return the recording in a file, or raise RecordingError with the cause."""
     path = location(path)
-    document = _parse(path, _text(path))
+    text = _text(path)
+    if len(text) > _SMALL_FILE and FORMAT not in text:  # Parsing it would take seconds.
+        raise RecordingError(f"{path} is not a recording. Check the path.")
+    document = _parse(path, text)
     if type(document) is not dict or document.get("format") != FORMAT:
         raise RecordingError(f"{path} is JSON, but not a recording. Check the path.")
     version = document.get("version")
     if type(version) is int and version > VERSION:
         raise RecordingError(
-            f"{path} has the newer format version {version}, and this release reads up to "
+            f"{path} has the newer format version {brief(version)}, and this release reads up to "
             f"{VERSION}. Upgrade dynamo-compat."
         )
     try:
         if type(version) is not int or version < 1:
-            raise ValueError(f"{version!r} is not a format version")
+            raise ValueError(f"{brief(version)!r} is not a format version")
         graphs = tuple(_graph(graph, version) for graph in entry(document, "graphs", list))
         return Recording(graphs, entry(document, "torch", str) if version > 1 else None)
     except ValueError as error:
@@ -145,13 +156,10 @@ def _parse(path: Path, text: str) -> object:
         raise RecordingError(
             f"{path} has a merge conflict at line {line}. Resolve it, or record again."
         )
-    depth = 0
-    brackets = re.sub(r"[^][{}]+", "", _STRING.sub("", text))
-    for depth in itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets):
-        if depth > MAX_NESTING:
-            raise RecordingError(
-                f"{path} is past the nesting limit of {MAX_NESTING}. Check the path."
-            )
+    steps = _STRING.sub("", text).encode(errors="replace").translate(_DEPTH_STEPS, _NOT_BRACKETS)
+    if max(itertools.accumulate(array.array("b", steps)), default=0) > MAX_NESTING:
+        raise RecordingError(f"{path} is past the nesting limit of {MAX_NESTING}. Check the path.")
+    depth = 2 * steps.count(1) - len(steps)
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
@@ -166,7 +174,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _graph(graph: Any, version: int) -> Received:
-    function = entry(graph, "function", str)
+    function = brief(entry(graph, "function", str))
     values: dict[str, Any] = {}
     for field in (field for field in FIELDS if field.since <= version):
         if field.name not in graph:

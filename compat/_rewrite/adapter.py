@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from .._base.code import Code
 from .._dynamo import aot_compile, graphs
+from .._dynamo.sources import Step
 from .editor import ModelState
 from .layout import Layout
 
@@ -59,8 +60,8 @@ def checking_adapter(
     """
     scope: dict[str, object] = dict(compiled=code, find_code=find_code, otherwise=otherwise)
     differences = []
-    for name, weight in state.weights.items():
-        position = layout.given_positions[name]
+    for name in layout.weights:
+        position, weight = layout.given_positions[name], state.weights[name]
         scope[f"expected{position}"] = weight
         differences.append(f"a[{position}] is not expected{position}")
     for name, value in state.floats.items():
@@ -77,6 +78,22 @@ def checking_adapter(
         differences.append("(compiled := find_code(a)) is None")
     lines = ["def reorder(a):", f"    if {' or '.join(differences) or False}: return otherwise(a)"]
     return _generate(lines, layout, scope)
+
+
+def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
+    """Return a function that tells whether one of these lookups now gives another value."""
+    scope: dict[str, Any] = {}
+    differences = []
+    for number, step in enumerate({(id(s.container), s.key): s for s in steps}.values()):
+        scope |= {f"container{number}": step.container, f"key{number}": step.key}
+        scope[f"value{number}"] = step.value
+        differences.append(f"container{number}[key{number}] is not value{number}")
+    source = f"""def has_changed():
+    try: return {" or ".join(differences) or False}
+    except LookupError: return True"""
+    exec(compile(source, "<compat adapter>", "exec"), scope)
+    has_changed: Callable[[], bool] = scope.pop("has_changed")
+    return has_changed
 
 
 def _generate(lines: list[str], layout: Layout, scope: dict[str, Any]) -> Code:

@@ -61,6 +61,8 @@ class GraphEditor:
         self.member_names: dict[int, str] = {}
         self.member_ranks: dict[object, int] = {}
         self.translations: list[str] = []
+        # The mode of a new module that has no layers.
+        self.is_training = original.training
         self.meta: dict[str, object] = {}
         self._previous_names = dict(zip(list(nodes)[1:], nodes, strict=False))
         # A variable may be called `graph` or `forward`.

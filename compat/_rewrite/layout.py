@@ -54,6 +54,8 @@ class Layout:
     output_positions: tuple[int, ...] = ()
     # The backend must not get Dynamo's own graph, even if nothing changes.
     needs_copy: bool = False
+    # The weights that Dynamo's own graph holds without a guard, by their `get_attr` nodes' names.
+    attributes: Mapping[str, Source] = field(default_factory=dict)
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -70,8 +72,13 @@ class Layout:
         return [arguments[position] for position in self.positions]
 
     @property
+    def held_weights(self) -> Mapping[str, Source]:
+        """Return the source of each weight that the graph holds."""
+        return {**self.weights, **self.attributes}
+
+    @property
     def holds_model(self) -> bool:
-        return bool(self.weights or self.floats or self.layers)
+        return bool(self.weights or self.floats or self.layers or self.attributes)
 
     @property
     def is_dynamic(self) -> bool:
@@ -85,7 +92,13 @@ class Layout:
 
     @property
     def keeps_graph(self) -> bool:
-        is_edited = self.needs_copy or self.renamed or self.rewrites or self.output_positions
+        is_edited = (
+            self.needs_copy
+            or self.attributes
+            or self.renamed
+            or self.rewrites
+            or self.output_positions
+        )
         return self.keeps_arguments and not is_edited
 
     @property
@@ -112,7 +125,7 @@ class Layout:
     def held_part_of(self, state: ModelState) -> ModelState:
         """Return as much of a model's state as the graph holds."""
         return ModelState(
-            {name: state.weights[name] for name in self.weights},
+            {name: state.weights[name] for name in self.held_weights},
             {name: state.floats[name] for name in self.floats},
             {key: layer for key, layer in state.layers.items() if key in self.layers},
         )

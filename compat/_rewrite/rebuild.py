@@ -49,6 +49,8 @@ def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
     if layout.keeps_graph:
         return Rebuilt(gm)
     editor = _copy_in_order(gm, layout, state)
+    for name, source in layout.attributes.items():
+        editor.members[str(editor.nodes[name].target)] = graphs.Member(state.weights[name], source)
     for rewrite in layout.rewrites:
         with blaming(rewrite.name):
             rewrite.apply(editor)
@@ -69,7 +71,10 @@ def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
     copies = (
         LayerCopy(key, value) for key, value in members.items() if isinstance(value, nn.Module)
     )
-    return Rebuilt(result, tuple(copies))
+    layer_copies = tuple(copies)
+    if not layer_copies:
+        result.training = editor.is_training
+    return Rebuilt(result, layer_copies)
 
 
 def _copy_in_order(gm: fx.GraphModule, layout: Layout, state: ModelState) -> GraphEditor:

@@ -243,7 +243,10 @@ def _is_function_apply(live: Any) -> bool:
 
 def _apply_function(walk: Walk, cls: Value, args: Sequence[Value], kwargs: Keywords) -> Value:
     """Call `apply` of an `autograd.Function`."""
-    rules.graph_operation(walk, args, kwargs)
+    examples = [tensor.example for tensor in rules.graph_operation(walk, args, kwargs)]
+    tracked = [id(example) for example in examples if getattr(example, "requires_grad", False)]
+    has_node = walk.cursor.has_call("autograd_function_apply")
+    walk.findings.repeats_function_operand |= has_node and len(set(tracked)) < len(tracked)
     setup = attributes.get(walk, cls, "setup_context")
     takes_context = isinstance(setup, Object) and static.from_torch(setup.live)
     context = [Object(torch.autograd.function.FunctionCtx)] if takes_context else []

@@ -90,9 +90,9 @@ class Cursor:
         """Tell whether Dynamo put this function into the graph rather than trace through it."""
         return id(function) in self._targets
 
-    def has_call(self, name: str, operand: fx.Node | None) -> bool:
-        """Tell whether the graph has an operation with this name on this operand."""
-        return bool(self._waiting.get((name, operand)))
+    def has_call(self, name: str, operand: fx.Node | None = None) -> bool:
+        """Tell whether the graph has an operation with this name, on this operand if given."""
+        return bool(self._waiting.get((name, operand) if operand else name))
 
     def has_forward_call(self, module: nn.Module) -> bool:
         """Tell whether this torch has itself made one node of the module's `forward`."""

@@ -84,3 +84,5 @@ class WalkResult:
     outputs: tuple[Output, ...]
     doubt: Doubt | None
     is_complete: bool
+    # An `autograd.Function` gets one tensor, which needs a gradient, in two places.
+    repeats_function_operand: bool

@@ -74,6 +74,7 @@ class Findings:
     outputs: list[Output] = field(default_factory=list)
     doubt: Doubt | None = None
     is_complete: bool = False
+    repeats_function_operand: bool = False
 
     def note_use(self, nodes: Sequence[fx.Node], operands: Sequence[Tensor]) -> None:
         """Note that an operation, which has made these nodes, takes these tensors."""
@@ -158,4 +159,5 @@ class Walk:
             tuple(findings.outputs),
             findings.doubt,
             findings.is_complete,
+            findings.repeats_function_operand,
         )

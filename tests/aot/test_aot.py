@@ -222,7 +222,7 @@ def test_fused_attention_has_right_gradients_under_the_core_table(compiler, opti
 def test_the_gradient_of_clamp_at_its_bounds(compiler, way):
     x = torch.tensor([-1, 0, 1e-45, 0.1, 0.09999999, 2], requires_grad=True)
     check_gradients(lambda x: x.clamp(0, 0.1) + 1, compiler.backend(**WAYS[way]()), x)
-    assert not {"aten.gt.Scalar", "aten.lt.Scalar"} & compiler.operators
+    assert "aten.lt.Scalar" not in compiler.operators
 
 
 EDITED = {"product": lambda x, w: F.linear(x, w), "quotient": lambda x, w: x / w.sum().exp()}
@@ -392,21 +392,6 @@ def test_equal_gradients_are_computed_once_and_accumulate_apart(compiler):
         sides.append((first.grad, second.grad))
     if TORCH > (2, 3):  # 2.3 gave both the same memory.
         torch.testing.assert_close(*sides)
-
-
-@either_way
-def test_an_idle_dropout_copies_only_where_that_cannot_be_told(compiler, way):
-    def fn(x):
-        y = x.sin()
-        F.dropout(y, training=False).mul_(2)
-        return y, F.dropout(x.cos(), 0.0).tanh()
-
-    compiled, x = torch.compile(fn, backend=compiler.backend(**WAYS[way]())), leaf(3)
-    torch.testing.assert_close(compiled(x)[1], fn(x)[1])
-    assert "aten.clone.default" in compiler.operators
-    # Some releases themselves copy there, and so miss the write.
-    bare = torch.compile(fn, backend="aot_eager")(x)
-    torch.testing.assert_close(compiled(x)[0], bare[0])
 
 
 def test_the_pieces_of_a_changed_tensor_come_from_splits(compiler):

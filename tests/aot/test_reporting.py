@@ -93,7 +93,8 @@ def test_translations_are_shown():
 
     compiled = torch.compile(attend, backend=wrap(aot.aot_autograd(fw_compiler=boxed)))
     forward = compat.explain(compiled, torch.randn(2, 3, 4, requires_grad=True)).graphs[1]
-    assert dict(forward.translated)["aten._safe_softmax.default to its decomposition"] == 1
+    translated = [text for text, _ in forward.translated]
+    assert any(text.startswith("aten._safe_softmax.default to _softmax") for text in translated)
 
 
 @since(6)
@@ -116,6 +117,4 @@ def test_the_report_says_that_torchs_own_aot_autograd_is_not_checked():
 
 def test_wrapping_the_compiler_by_mistake_warns():
     with pytest.warns(CompatWarning, match="Wrap the backend, not its fw_compiler"):
-        torch.compile(Net(), backend=aot_autograd(fw_compiler=wrap(boxed, strict=True)))(
-            torch.ones(4)
-        )
+        torch.compile(Net(), backend=aot_autograd(fw_compiler=wrap(boxed)))(torch.ones(4))

@@ -444,7 +444,7 @@ def test_code_that_another_backend_runs_in_a_thread():
     with pytest.warns(CompatWarning, match="not by the compiled function"):
         for model in (Chain(nn.Linear(4, 4)), Chain(nn.Linear(4, 4)), first):
             check(model, outer, torch.ones(4))
-    assert (counter.compiles, counter.calls) == (2, 4)
+    assert (counter.compiles, counter.calls) == (1, 2)
 
 
 def test_a_wrapper_inside_a_wrapper():

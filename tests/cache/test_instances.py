@@ -152,17 +152,18 @@ def test_a_tensor_that_grows_through_data_ends_up_an_input():
     # Up to 2.6, and from 2.9 to 2.11, Dynamo does not notice the new size, and traces only once.
     warns = pytest.warns(CompatWarning, match="self.bank stays an input")
     with warns if bare.compiles > 1 else nullcontext():
-        grow(wrap(counter, strict=True))
+        grow(wrap(counter))
+    assert counter.calls == (3 if bare.compiles > 1 else 12)
+    grow(wrap(counter := Counter(), strict=True, accept="resized-weight"))
     assert counter.calls == 12
 
 
 @either_backend
 def test_a_layers_weight_that_is_replaced_at_every_call(name):
     counter, model = Counter(name), net()
-    with pytest.warns(CompatWarning, match="keeps being replaced"):
-        for _ in range(10):
-            model.layers[0].weight = nn.Parameter(torch.randn(4, 4))
-            check(model, wrap(counter), torch.ones(4))
+    for _ in range(10):
+        model.layers[0].weight = nn.Parameter(torch.randn(4, 4))
+        check(model, wrap(counter, accept="replaced-weight"), torch.ones(4))
     assert (counter.compiles, counter.calls) == (4, 10)
 
 

@@ -29,7 +29,7 @@ def test_a_schedule_stays_on_an_aot_autograd_backend():
         torch.no_grad(),
     ):
         for step in range(40):
-            check(model, wrap(counter, strict=True), X, 0.99**step)
+            check(model, wrap(counter), X, 0.99**step)
     assert (counter.compiles, counter.calls, len(traces(Scaled.forward))) == (34, 40, 2)
 
 
@@ -50,25 +50,26 @@ def test_a_float_that_aot_autograd_cannot_take_runs_without_it_and_says_so():
 @since(6)
 def test_past_the_limit_an_earlier_float_still_runs_in_the_backend():
     counter, model = Counter(), Scaled(nn.Linear(4, 4))
+    backend = wrap(counter, accept="replaced-weight")
     with pytest.warns(CompatWarning) as caught:
         for step in range(40):
             model.layers[0].bias = nn.Parameter(torch.rand(4))
-            check(model, wrap(counter), X, step + 0.5)
-    replaced, too_many = (str(w.message) for w in caught if w.category is CompatWarning)
-    assert "replaced" in replaced and "32 values" in too_many
-    check(model, wrap(counter), X, 20.5)
+            check(model, backend, X, step + 0.5)
+    (too_many,) = (str(w.message) for w in caught if w.category is CompatWarning)
+    assert "32 values" in too_many
+    check(model, backend, X, 20.5)
     assert (counter.compiles, counter.calls) == (33, 34)
 
 
 def test_replacing_one_layer_does_not_count_against_the_others(spy):
     model = Chain(nn.Linear(4, 4), nn.Linear(4, 4))
-    with pytest.warns(CompatWarning, match=r"self.layers\[1\].weight stays an input"):
-        for _ in range(6):
-            check(model, wrap(spy), X)
-            model.layers[1] = nn.Linear(4, 4)
-            gc.collect(0)
+    backend = wrap(spy, accept="replaced-weight")
+    for _ in range(6):
+        check(model, backend, X)
+        model.layers[1] = nn.Linear(4, 4)
+        gc.collect(0)
     assert (len(spy.graphs), spy.targets("call_module")) == (4, ["L__self___layers_0"])
-    check(Chain(nn.Linear(4, 4), nn.Linear(4, 4)), wrap(spy), X)
+    check(Chain(nn.Linear(4, 4), nn.Linear(4, 4)), backend, X)
     assert spy.layers == ["Linear", "Linear"]
 
 

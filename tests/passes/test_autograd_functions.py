@@ -66,7 +66,7 @@ def test_results_and_gradients(program, dynamic, name):
     if (program, dynamic) == ("size", True) and TORCH == (2, 3):
         pytest.skip("torch 2.3 itself fails on a size as an argument")
     if program == "one_tensor_twice" and TORCH in [(2, 11), (2, 12)]:
-        pytest.skip("Dynamo itself drops one of the two gradients")
+        pytest.skip("tests/whole/test_defaults.py has this case, in which the backend cannot run")
     fn, backend = PROGRAMS[program], Counter(name)
     compiled = torch.compile(fn, backend=wrap(backend, strict=True), dynamic=dynamic)
     for rows in (3, 5):

@@ -135,7 +135,7 @@ def test_more_values_than_dynamo_would_trace(spy, dynamic):
 def test_a_float_that_never_repeats_stops_compiling_and_says_so(spy):
     with pytest.warns(CompatWarning, match="s has had 32 values"):
         for step in range(40):
-            check(scale, wrap(spy, strict=True), torch.ones(1), step + 0.5)
+            check(scale, wrap(spy), torch.ones(1), step + 0.5)
     assert len(spy.graphs) == 33
 
 

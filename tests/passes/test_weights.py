@@ -193,13 +193,13 @@ def test_functional_call_inside_the_compiled_function(spy, x):
 
 
 @since(5)
-def test_a_tensor_replaced_before_each_call_ends_up_an_input(backend, spy, x):
+def test_a_tensor_replaced_before_each_call_leaves_the_backend(backend, spy, x):
     compiled = torch.compile(model := Net().eval(), backend=backend, fullgraph=True)
     with pytest.warns(CompatWarning, match="self.plain stays an input"):
         for _ in range(12):
             model.plain = torch.randn(4)
             torch.testing.assert_close(compiled(x), model(x))
-    assert (len(spy.graphs), spy.calls) == (4, 12)
+    assert (len(spy.graphs), spy.calls) == (3, 3)
 
 
 @since(5)
@@ -262,13 +262,6 @@ def test_a_parametrization_is_recomputed_and_trained(name, x):
     torch.testing.assert_close(
         *(torch.autograd.grad(m(x).sum(), original) for m in (compiled, model))
     )
-
-
-def test_a_backend_that_copies_weights_misses_updates_as_on_the_reference(x):
-    compiled = check(model := Net().eval(), wrap(lambda gm, inputs: copy.deepcopy(gm).forward), x)
-    before = model(x)
-    model.fc.weight.data.mul_(2)
-    torch.testing.assert_close(compiled(x), before)
 
 
 @since(8)

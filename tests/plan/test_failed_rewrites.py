@@ -50,6 +50,9 @@ def test_a_rewrite_that_fails_costs_that_rewrite_alone(monkeypatch, spy, name):
     with pytest.warns(CompatWarning, match=f"the {name} .*broken.*fault in dynamo-compat.*report"):
         for _ in range(2):
             check(Everything(), wrap(spy), *tensors(3, 5, 4), dynamic=True)
+    if name == "weights":  # They would be further inputs, which the user must accept.
+        assert not spy.graphs
+        check(Everything(), wrap(spy, accept="lifted-inputs"), *tensors(3, 5, 4), dynamic=True)
     assert [name for name in spy.names if name in REORDERED] == ["L_x_", "L_z_", "L_y_"]
     assert spy.layers == kept
     assert any("gain" in name for name in spy.names) == (name == "weights")
@@ -80,7 +83,6 @@ def test_strict_raises_for_a_rewrite_that_fails(monkeypatch, spy):
 @since(5)
 def test_a_fault_while_choosing_weights_costs_that_rewrite_alone(monkeypatch, spy):
     monkeypatch.setattr(weights, "is_marked_dynamic", lambda *args: fail(None, None))
-    with pytest.warns(CompatWarning, match="the weights .*broken"):
-        check(Everything(), wrap(spy), *tensors(3))
+    check(Everything(), wrap(spy, accept="lifted-inputs"), *tensors(3))
     assert [name for name in spy.names if name in REORDERED] == ["L_x_", "L_z_", "L_y_"]
     assert spy.layers == ["Linear", "Identity"]

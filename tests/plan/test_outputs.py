@@ -131,12 +131,13 @@ def test_an_output_that_the_reference_lacked_comes_last(spy):
 
 
 @since(4)
-def test_doubt_warns_and_never_raises(monkeypatch, spy):
+def test_doubt_warns_and_keeps_the_graph_from_the_backend(monkeypatch, spy):
     monkeypatch.setattr("compat._walk.state.MAX_STEPS", 3)
     with pytest.warns(
         CompatWarning, match=r"order of outputs is not certain.*\[uncertain-outputs]"
     ):
-        check_new_object(wrap(spy, strict=True))
+        check_new_object(wrap(spy))
+    assert not spy.graphs
 
 
 def test_a_pin_replays_any_order(tmp_path, spy):

@@ -168,6 +168,8 @@ def test_past_the_budget_the_order_is_first_use(monkeypatch, spy, limit, value, 
         CompatWarning, match=rf"{fn.__name__} .*test_search.py, line \d+.*{reason}.*pins="
     ):
         check(fn, wrap(spy), *tensors(3))
+    assert not spy.graphs
+    check(fn, wrap(spy, accept="uncertain-order"), *tensors(3))
     assert spy.names == ["L_y_", "L_x_", "L_z_"]
 
 
@@ -196,8 +198,7 @@ def test_an_unknown_instruction_warns_once(unknown_opcode, spy):
         __file__,
         unknown_opcode.__code__.co_firstlineno + 1,
     )
-    assert len(spy.graphs) == 3
-    assert spy.names == ["L_y_", "L_x_", "L_z_"]
+    assert not spy.graphs
 
 
 def test_strict_raises_instead(unknown_opcode, spy):
@@ -240,7 +241,9 @@ def test_moved_internals_cost_only_the_convention(monkeypatch, spy, moved):
     monkeypatch.setattr(moved, missing)
     with pytest.warns(CompatWarning, match=r"reordered .*line \d+.*InstructionTranslator.*report"):
         check(reordered, wrap(spy), *tensors(3))
-    assert spy.names == ["L_x_", "L_y_", "L_z_"]
+    assert not spy.graphs
+    check(reordered, wrap(spy, accept="uncertain-order"), *tensors(3))
+    assert spy.calls == 1
 
 
 def test_native_order_is_left_alone(spy):
@@ -259,7 +262,8 @@ def test_an_input_that_is_only_measured_is_reported(spy, fn, y):
         warnings.simplefilter("always", CompatWarning)
         check(fn, wrap(spy), torch.randn(3), y, dynamic=True)
     reported = any("y was an input on torch 2.3" in str(warning.message) for warning in caught)
-    assert reported != ("L_y_" in spy.names)
+    assert reported != bool(spy.graphs and "L_y_" in spy.names)
+    assert spy.calls == (not reported)
 
 
 @pytest.mark.slow

@@ -1,11 +1,15 @@
 """Real backends do what they did on torch 2.3.1, and without the shim they do not."""
 
 import importlib
+import importlib.util
+import re
+import sys
 
 import pytest
 import torch
 from small_models import AttentionBlock, conv_bn, scale
-from support import ROOT, TORCH, check, python
+from support import ROOT, TORCH, check, python, since
+from torch.fx.experimental.optimization import fuse
 
 from compat.backend import wrap
 
@@ -145,3 +149,54 @@ def test_turbine_with_attention(wrapped):
 def test_examples_run(name, needs, line):
     pytest.importorskip(needs)
     assert line in python(ROOT / "examples" / f"{name}.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("vendor", "package"), [("turbine", "shark_turbine"), ("openvino", "openvino")]
+)
+def test_a_vendors_package_runs_as_installed(vendor, package):
+    if not importlib.util.find_spec(package) or not importlib.util.find_spec("transformers"):
+        pytest.skip(f"needs {package} and transformers")
+    output = python(ROOT / "examples" / "vendor_packages.py", vendor)
+    errors = [float(error) for error in re.findall(r"largest error (\S+)", output)]
+    assert len(errors) == (2 if vendor == "turbine" else 1) and max(errors) < 1e-4
+    assert vendor == "turbine" or "2 compilations, left to torch: []" in output
+
+
+def copying_backend(name):
+    if name == "openvino":
+        return example("openvino_backend", "openvino").backend
+    if name == "onnx":
+        return wrap(example("onnx_runtime", "onnxruntime").OnnxBackend())
+    return wrap(lambda gm, example_inputs: fuse(gm).forward)
+
+
+@since(5)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fuse", "onnx", "openvino"])
+def test_a_backend_that_copies_the_weights_follows_updates(name):
+    model, x = conv_bn(), torch.randn(1, 3, 16, 16)
+    compiled = torch.compile(model, backend=copying_backend(name))
+    updates = [
+        lambda: model.load_state_dict(conv_bn().state_dict()),
+        lambda: model[0].weight.data.mul_(2),
+        list,
+    ]
+    for calls, update in zip((1, 20, 3), updates, strict=True):
+        with torch.no_grad():
+            for _ in range(calls):
+                # OpenVINO computes in bfloat16 where the processor has it.
+                torch.testing.assert_close(compiled(x), model(x), atol=0.04, rtol=0.04)
+        update()
+
+
+@since(5)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"aot_autograd": True}], ids=["default", "aot"])
+def test_openvino_gives_right_numbers_for_a_dynamic_size(options):
+    backend = example("openvino_backend", "openvino").backend
+    compiled = torch.compile(lambda x: x.sum(0) / x.shape[0], backend=backend, options=options)
+    means = [compiled(torch.ones(rows, 1)).item() for rows in (2, 3, 5, 7)]
+    sys.modules["openvino.frontend.pytorch.torchdynamo.backend"].openvino_options = {}
+    assert means == pytest.approx([1] * 4, abs=0.02)

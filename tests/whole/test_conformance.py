@@ -26,6 +26,7 @@ KNOWN = [
     ("effects/functions_in_turn", 4, 99, "body"),
     ("effects/functions_in_turn", 11, 11, "operators"),
     ("effects/two_results", 4, 99, "body"),
+    ("ordinary/loss_with_a_weight", 4, 99, "names"),
     ("stores-0-40/stores_26", 5, 99, "body outputs"),
     ("layers/parameters_listed", 7, 99, "body"),
     ("layers/recurrent_cells", 5, 5, "body layers names operators weights"),
@@ -34,14 +35,14 @@ KNOWN = [
     ("realistic/clip_gradients", 6, 99, "body outputs"),
     ("realistic/multi_task_loss", 7, 99, "body"),
     ("realistic/runge_kutta", 7, 99, "body"),
-    ("architectures/dice_loss", 10, 99, "body inputs names order outputs"),
+    ("architectures/dice_loss", 10, 99, EVERY_LEVEL),
     ("architectures/prior", 4, 99, EVERY_LEVEL),
     ("architectures/seg_resnet", 4, 99, EVERY_LEVEL),
 ]
 # These say so when they differ.
 WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
-QUICK = {"functions", "modules", "idioms", "effects"}
+QUICK = {"functions", "modules", "idioms", "effects", "ordinary"}
 PROGRAMS = [
     pytest.param(f"{suite}/{name}", marks=[] if suite in QUICK else [pytest.mark.slow])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]

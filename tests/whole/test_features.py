@@ -1,5 +1,6 @@
 """What works with the bare backend works with the wrapped one."""
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -69,18 +70,18 @@ def test_a_custom_aot_autograd_backend(spy, dynamic):
 
 
 @since(4)
-def test_compiled_autograd_is_passed_through(spy):
+@pytest.mark.parametrize("is_accepted", [False, True])
+def test_compiled_autograd_is_passed_through(spy, is_accepted):
     model, args = Net(), tensors(2)
     expected = torch.autograd.grad(model(*args).sum(), model.gain)[0]
     loss, module = model(*args).sum(), torch._dynamo.compiled_autograd
     enable = getattr(module, "_enable", None) or module.enable
-    with (
-        pytest.warns(CompatWarning, match="compiled autograd"),
-        enable(torch.compile(backend=wrap(spy))),
-    ):
+    warns = pytest.warns(CompatWarning, match="compiled autograd")
+    backend = wrap(spy, accept=["compiled-autograd"] * is_accepted)
+    with contextlib.nullcontext() if is_accepted else warns, enable(torch.compile(backend=backend)):
         loss.backward()
     torch.testing.assert_close(model.gain.grad, expected)
-    assert spy.calls == 1
+    assert spy.calls == is_accepted
 
 
 @backends

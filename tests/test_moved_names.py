@@ -1,0 +1,250 @@
+"""A torch that has moved a private name costs one warning, and never a crash or a wrong number."""
+
+import ast
+import random
+import sys
+import traceback
+import types
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from support import Chain, Spy, check, python, reordered, since, tensors
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+
+import compat
+from compat import aot
+from compat.backend import wrap
+from compat.errors import CompatError, CompatWarning, RecordingError
+from compat.testing import record, verify
+
+pytestmark = since(8)
+PACKAGE = Path(compat.__file__).parent
+PRIVATE = ("torch._", "torch.fx.experimental", "torch.utils._", "fx._", "fx.experimental")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, x, gate):
+        scale = gate
+        return self.fc(x).tanh() * scale
+
+
+def boxed(gm, example_inputs):
+    return aot.make_boxed_func(gm.forward)
+
+
+def train_two_models(lowers):
+    """Check results and gradients. Return how many tensors each graph took, and the warnings."""
+    inner, counts = aot.aot_autograd(fw_compiler=boxed), []
+
+    @wrap
+    def backend(gm, example_inputs):
+        counts.append(sum(map(torch.is_tensor, example_inputs)))
+        return inner(gm, example_inputs) if lowers else lambda *args: gm(*args)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for net in Net(), Net():
+            for rows in (2, 2, 2, 3):
+                args = torch.randn(rows, 4), torch.randn(4)
+                results = torch.compile(net, backend=backend)(*args), net(*args)
+                torch.testing.assert_close(*results)
+                gradients = [torch.autograd.grad(y.sum(), net.fc.weight) for y in results]
+                torch.testing.assert_close(*gradients)
+    return counts, [str(w.message) for w in caught if w.category is CompatWarning]
+
+
+def private_names():
+    """Return the dotted names of torch's private API that the package's source reads."""
+    trees = (ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py"))
+    reads = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    names = {name for name in map(ast.unparse, reads) if name.startswith(PRIVATE)}
+    names = {name for name in names if name.replace(".", "").isidentifier() and "__" not in name}
+    return sorted(name if name.startswith("torch") else f"torch.{name}" for name in names)
+
+
+class Without:
+    """compat's view of a module or class of torch's, from which one name is gone."""
+
+    def __init__(self, real, path):
+        vars(self).update(_real=real, _path=path)
+
+    def __getattr__(self, name):
+        if self._path == [name]:
+            raise AttributeError(f"torch no longer has {name}")
+        value = getattr(self._real, name)
+        is_on_the_way = name == self._path[0] and isinstance(value, types.ModuleType)
+        return Without(value, self._path[1:]) if is_on_the_way else value
+
+
+def sample(items, quick):
+    """Return the items as test parameters, all but a seeded few of them slow."""
+    chosen = random.Random(0).sample(items, quick)
+    return [pytest.param(i, marks=[] if i in chosen else [pytest.mark.slow]) for i in items]
+
+
+def check_survival(lowers):
+    counts, messages = train_two_models(lowers)
+    assert set(counts) <= {2}  # The backend never gets other inputs than on torch 2.3.
+    assert messages or len(counts) >= 3
+    assert len(messages) <= 1, messages
+    assert all(torch.__version__.partition("+")[0][:4] in message for message in messages), messages
+
+
+@pytest.mark.parametrize("name", sample(private_names(), quick=12))
+def test_a_name_that_is_gone(name, monkeypatch):
+    path = name.split(".")[1:]
+    for module in [m for key, m in sys.modules.items() if key.startswith("compat.")]:
+        if vars(module).get("torch") is torch:
+            monkeypatch.setattr(module, "torch", Without(torch, path))
+        if vars(module).get("fx") is torch.fx and path[0] == "fx":
+            monkeypatch.setattr(module, "fx", Without(torch.fx, path[1:]))
+    check_survival(lowers=True)
+
+
+def moved(*args, **kwargs):
+    raise AttributeError("a private name has moved")
+
+
+def private_functions():
+    """Return the plain functions and methods of `compat._dynamo`, by their qualified names."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("compat._dynamo.")]
+    values = [value for module in modules for value in vars(module).values()]
+    values += [member for cls in values if isinstance(cls, type) for member in vars(cls).values()]
+    return {
+        f"{f.__module__.rpartition('.')[2]}.{f.__qualname__}": f
+        for f in values
+        if type(f) is types.FunctionType
+        and f.__code__.co_filename.startswith(str(PACKAGE / "_dynamo"))
+        and not f.__closure__
+    }
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(private_functions()), 12))
+@pytest.mark.parametrize("lowers", [False, True])
+def test_a_function_that_fails(name, lowers, monkeypatch):
+    monkeypatch.setattr(private_functions()[name], "__code__", moved.__code__)
+    check_survival(lowers)
+
+
+@pytest.mark.slow
+def test_importing_reads_no_private_name():
+    """Every private module of torch's is emptied while compat is imported."""
+    script = """
+import sys, torch, torch._dynamo, torch.utils.checkpoint, wrapt
+from torch.utils import hooks, weak
+torch.compiler.allow_in_graph = lambda function: function
+private = ("torch._dynamo", "torch._functorch", "torch._guards", "torch._decomp",
+           "torch._subclasses",
+           "torch._dispatch", "torch.fx.experimental", "torch.utils._python_dispatch")
+for name, module in list(sys.modules.items()):
+    if name.startswith(private):
+        for key in [key for key in vars(module) if not key.startswith("__")]:
+            del vars(module)[key]
+import compat.aot, compat.backend, compat.testing, compat._pytest
+compat.backend.wrap(compat.aot.aot_autograd(fw_compiler=print))
+print("imported", flush=True)
+import os; os._exit(0)
+"""
+    assert python("-c", script).strip() == "imported"
+
+
+def test_a_fault_in_layers_leaves_the_order_restored(monkeypatch, spy):
+    for module in ("_analysis.analyse", "_passes.layers"):
+        monkeypatch.setattr(f"compat.{module}.find_regions", moved)
+    with pytest.warns(CompatWarning, match="restore the layers"):
+        check(Net(), wrap(spy), *tensors(2))
+    assert (spy.names, spy.layers) == (["L_gate_", "L_x_"], [])
+
+
+def test_a_fault_in_the_aten_level_leaves_dynamos_graph_restored(monkeypatch):
+    monkeypatch.setattr("compat._aot.translator.Translator.rewrite_nodes", moved)
+    counts, (message,) = train_two_models(lowers=True)
+    assert set(counts) == {2}
+    assert "The compilers get this torch's" in message
+
+
+@pytest.fixture
+def without_frames(monkeypatch):
+    monkeypatch.setattr("compat._analysis.analyse.current_frame", moved)
+
+
+def test_the_warning_says_what_is_missing_and_what_to_do(without_frames, spy):
+    with pytest.warns(CompatWarning) as caught:
+        check(reordered, wrap(spy), *tensors(3))
+    (message,) = (str(w.message) for w in caught if w.category is CompatWarning)
+    parts = torch.__version__, "has moved", "without the backend", "Upgrade", "accept="
+    assert [part for part in parts if part not in message] == []
+    with pytest.raises(BackendCompilerFailed, match="has moved") as raised:
+        check(reordered, wrap(spy, strict=True), *tensors(3))
+    assert (type(raised.value.inner_exception), spy.graphs) == (CompatError, [])
+
+
+@pytest.mark.parametrize("lowers", [False, True])
+@pytest.mark.parametrize("is_further", [False, True])
+def test_a_backends_exception_keeps_its_type_and_traceback(lowers, is_further):
+    calls = []
+
+    def failing(gm, example_inputs):
+        calls.append(gm)
+        if len(calls) > is_further:
+            raise AttributeError("the vendor's own")
+        return boxed(gm, example_inputs) if lowers else gm.forward
+
+    backend = wrap(aot.aot_autograd(fw_compiler=failing) if lowers else failing)
+    with pytest.raises(BackendCompilerFailed) as raised, torch.no_grad():
+        for _ in range(2):
+            check(Chain(nn.Linear(4, 4)), backend, torch.ones(4))
+    error = raised.value.inner_exception
+    assert (type(error), str(error), len(calls)) == (
+        AttributeError,
+        "the vendor's own",
+        1 + is_further,
+    )
+    assert traceback.extract_tb(error.__traceback__)[-1].name == "failing"
+
+
+@pytest.mark.parametrize("where", ["cache.Limits.count", "hooks.noting_calls", "cache.rebuild"])
+def test_a_graph_with_a_side_effect_runs_once_when_a_boundary_catches(where, monkeypatch):
+    def program(net, x, count):
+        count += 1
+        return net(x)
+
+    compiled, count = torch.compile(program, backend=wrap(Spy())), torch.zeros(1)
+    if where != "hooks.noting_calls":
+        compiled(Chain(nn.Linear(4, 4)), torch.ones(4), torch.zeros(1))
+    monkeypatch.setattr(f"compat._cache.{where}", moved)
+    with pytest.warns(CompatWarning, match="without the backend"):
+        result = compiled(net := Chain(nn.Linear(4, 4)), torch.ones(4), count)
+    torch.testing.assert_close((result, count), (net(torch.ones(4)), torch.ones(1)))
+
+
+@pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
+@pytest.mark.parametrize("broken", ["_analysis.analyse.current_frame", "_aot.reporting.announce"])
+def test_nothing_reports_success_where_it_could_not_look(broken, monkeypatch, tmp_path):
+    def run():
+        backend = aot.aot_autograd(fw_compiler=boxed)
+        check(reordered, wrap(backend, accept=["uncertain-order", "internal-fault"]), *tensors(3))
+
+    with record(path := tmp_path / "graphs.json"):
+        run()
+    monkeypatch.setattr(f"compat.{broken}", moved)
+    with pytest.raises(AssertionError, match="has moved"), verify(path, accept="graphs"):
+        run()
+    with pytest.raises(RecordingError, match="has moved"), record(path):
+        run()
+    with compat.watch() as report:
+        run()
+    assert "has moved" in str(report)
+
+
+def test_watching_refuses_to_start_if_dynamo_cannot_be_reset(monkeypatch):
+    monkeypatch.setattr("compat._recording.watching.reset_dynamo", moved)
+    with pytest.raises(CompatError, match="reset Dynamo"), compat.watch():
+        pass
