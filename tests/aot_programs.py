@@ -283,6 +283,8 @@ def faults(program):
         return None
     ours = wrong_parts(program, make_backend(program, is_compat=True), expected)
     torchs = wrong_parts(program, make_backend(program, is_compat=False), expected) if ours else {}
+    if "values" in torchs:  # torch's forward pass is another, as when it drops an unused draw.
+        return {part: ours[part] for part in ["raises"] if part in ours and part not in torchs}
     return {part: text for part, text in ours.items() if part not in torchs}
 
 

@@ -148,7 +148,8 @@ def saved_by_min_cut(
 
 def _is_saved_in_eager(node: fx.Node, sides: Sides) -> bool:
     """Tell whether the backward pass reads this value, as it does a batch norm's statistics."""
-    return any(user.op != "output" and user not in sides.traced_in_forward for user in node.users)
+    readers = [u for u in node.users if u.op != "output" and not aot_autograd.is_forward_write(u)]
+    return not sides.traced_in_forward.issuperset(readers)
 
 
 class _Costs:

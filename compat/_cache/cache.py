@@ -64,11 +64,13 @@ class SpecialisationCache:
             with compile_lock():
                 found = self._find(model)  # Another thread may have added it.
                 if found is None:
+                    collecting.collect_if_any()
                     found = self._add(model)
                 elif _is_stale(found):
                     found.let_go(for_good=True)
                     collecting.note_dropped(found.weights)  # The old code has copies of them.
                     del found
+                    collecting.collect_if_any()
                     found = self._add(model, is_update=True)
         return found
 
@@ -86,7 +88,6 @@ class SpecialisationCache:
     # Build
 
     def _add(self, model: Model, is_update: bool = False) -> Specialisation:
-        collecting.collect_if_any()
         verdict = self._limits.count(model, is_update)
         self._demotions = sorted({*self._demotions, verdict.demoted}, key=len)
         key, layout = self._key(model, verdict.demoted), self._layout.with_inputs(verdict.demoted)

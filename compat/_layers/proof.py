@@ -2,14 +2,15 @@
 
 Both run on the same fake tensors. They are equivalent if they come to the same operators on the
 same operands, and if every value that leaves the nodes is a part of the layer's result.
-A large layer is first tried on meta tensors, where the runs take much less time.
+Two quicker proofs are tried first: `replay` for a small layer, and meta tensors for a large one.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from .._dynamo.fakes import NoFastPath, OperatorLog, faking
 from .._dynamo.meta_tensors import MetaLog, as_meta, fits_meta
 from .._rewrite.layer_copies import copy_layer, is_setting
 from .regions import Region
+from .replay import Replay, can_replay
 
 logger = logging.getLogger("compat.proof")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
@@ -46,6 +48,14 @@ class _Attempt:
 
     allows_fast_path: bool
     on_meta: bool = False
+    by_replay: bool = False
+
+    def alias(self, example: torch.Tensor) -> torch.Tensor:
+        """Return a tensor to run on, so that work in place leaves Dynamo's example as it is."""
+        if self.by_replay:  # Nothing runs.
+            return example
+        alias: torch.Tensor = as_meta(example) if self.on_meta else example.detach()
+        return alias
 
 
 class _Refused(Exception):
@@ -64,6 +74,8 @@ class Prover:
             attempts = [_Attempt(allows_fast_path=True), _Attempt(allows_fast_path=False)]
             if _is_large_and_plain(region):
                 attempts.insert(0, _Attempt(allows_fast_path=False, on_meta=True))
+            elif can_replay(region.nodes):
+                attempts.insert(0, _Attempt(allows_fast_path=False, by_replay=True))
             proofs = (self._try(region, call, weights, attempt) for attempt in attempts)
             self._proofs[signature] = next(filter(None, proofs), None)
         return self._proofs[signature]
@@ -113,8 +125,6 @@ class Prover:
         inside = set(region.nodes)
         examples = {node: example_of(node) for node in operands if node not in inside}
         tensors = {id(e): e for e in examples.values() if isinstance(e, torch.Tensor)}
-        mode: Any = contextlib.nullcontext() if attempt.allows_fast_path else NoFastPath()
-        new_log = MetaLog if attempt.on_meta else OperatorLog
         if not tensors:
             return None
         if attempt.on_meta:
@@ -122,11 +132,7 @@ class Prover:
         else:
             context = faking(next(iter(tensors.values())), region.autocasts)
         with context:
-            # Aliases, so that work in place leaves Dynamo's own examples as they are.
-            aliases = {
-                key: as_meta(tensor) if attempt.on_meta else tensor.detach()
-                for key, tensor in tensors.items()
-            }
+            aliases = {key: attempt.alias(tensor) for key, tensor in tensors.items()}
             values: dict[fx.Node, Any] = {
                 node: self._constants.get(node.name, aliases.get(id(example), example))
                 for node, example in examples.items()
@@ -145,23 +151,52 @@ class Prover:
 
             layer = copy_layer(region.layer, to_fake)
             args, kwargs = fx.map_arg(call, values.__getitem__)
+            forward = functools.partial(layer.forward, *args, **kwargs)
+            if attempt.by_replay:
+                return _prove_by_replay(forward, region, values)
             inputs = [*aliases.values(), *fake_weights.values()]
-            with mode, new_log(inputs).recording() as layer_log, _refusing():
-                result = layer.forward(*args, **kwargs)
-            with mode, new_log(inputs).recording() as nodes_log, _refusing():
-                for node in region.nodes:
-                    values[node] = _run(node, values)
-        if layer_log.operators != nodes_log.operators:
-            return None
-        # A part of a tuple that has no node would stay in the graph as a meta tensor.
-        if attempt.on_meta and isinstance(result, tuple):
-            return None
-        parts = {}
-        for position, node in enumerate(region.nodes):
-            for indices, part in _parts(result):
-                if layer_log.number(part) == nodes_log.number(values[node]):
-                    parts[position] = indices
-        return Proof(result, parts)
+            return _prove_by_operators(forward, region, values, inputs, attempt)
+
+
+def _prove_by_replay(
+    forward: Callable[[], object], region: Region, values: dict[fx.Node, object]
+) -> Proof | None:
+    """Return a proof if the layer calls the nodes' functions, in order and with their arguments."""
+    replay = Replay(region.nodes, values)
+    with replay, _refusing():
+        result = forward()
+    if replay.pending or not isinstance(result, torch.Tensor):
+        return None
+    positions = [index for index, node in enumerate(region.nodes) if values[node] is result]
+    return Proof(result, dict.fromkeys(positions, ())) if positions else None
+
+
+def _prove_by_operators(
+    forward: Callable[[], object],
+    region: Region,
+    values: dict[fx.Node, object],
+    inputs: list[torch.Tensor],
+    attempt: _Attempt,
+) -> Proof | None:
+    """Return a proof if the layer and its nodes run the same operators on the same operands."""
+    mode = contextlib.nullcontext() if attempt.allows_fast_path else NoFastPath()
+    new_log = MetaLog if attempt.on_meta else OperatorLog
+    with mode, new_log(inputs).recording() as layer_log, _refusing():
+        result = forward()
+    with mode, new_log(inputs).recording() as nodes_log, _refusing():
+        for node in region.nodes:
+            values[node] = _run(node, values)
+    if layer_log.operators != nodes_log.operators:
+        return None
+    # A part of a tuple that has no node would stay in the graph as a meta tensor.
+    if attempt.on_meta and isinstance(result, tuple):
+        return None
+    parts = {}
+    for position, node in enumerate(region.nodes):
+        for indices, part in _parts(result):
+            if layer_log.number(part) == nodes_log.number(values[node]):
+                parts[position] = indices
+    return Proof(result, parts)
 
 
 @contextlib.contextmanager

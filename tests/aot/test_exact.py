@@ -353,3 +353,14 @@ def test_a_users_function_keeps_its_assertion_whatever_it_is_called():
     compiled = torch.compile(lambda x: checked_one_hot(x), backend=lowering())
     with pytest.raises(RuntimeError, match="not positive"):
         compiled(-torch.ones(2))
+
+
+@pytest.mark.parametrize("keeps_writes", [False, True])
+def test_min_cut_does_not_recompute_from_an_input_that_has_been_written(keeps_writes):
+    def fn(count, x):
+        return (count.mul_(2) + 1) * x, count
+
+    x = leaf(4)
+    backend = lowering(partition_fn=min_cut, keep_inference_input_mutations=keeps_writes)
+    torch.compile(fn, backend=backend)(torch.ones(4), x)[0].sum().backward()
+    assert_close(x.grad, torch.full((4,), 3.0))
