@@ -10,7 +10,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._recording.report import Report
+from ._reports.report import Report
 
 __all__ = ["Report", "explain", "redirect_imports", "watch"]
 __version__ = "1.2.0"
@@ -22,7 +22,7 @@ def watch() -> Iterator[Report]:
 
     Dynamo's caches are reset first, so that what has been compiled before is seen too.
     """
-    from ._recording.watching import reporting
+    from ._reports.watching import reporting
 
     with reporting() as report:
         yield report

@@ -12,7 +12,8 @@ from ._base.code import Code
 from .errors import CompatWarning
 
 with warnings.catch_warnings():
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # Nothing here needs it.
+    # torch warns if NumPy is missing, and this check does not need NumPy.
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     import torch
 
     from ._features import FEATURES, Gated

@@ -1,4 +1,4 @@
-"""Call the user's backend on one graph, and find out what it has made of that graph."""
+"""Call the user's backend on one graph, and find out whether it copied weights or baked sizes."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from ._dynamo.inputs import placeholders
 from ._faults import call_outside
 from ._options import Options
 from ._problems import Problem
-from ._recording import watching
 from ._records import Input
 from ._reporter import Reporter
+from ._reports import watching
 from ._rewrite.editor import ModelState
 from ._rewrite.layer_copies import tensors_of
 from ._rewrite.layout import Layout
 from ._rewrite.rebuild import INPUT
 from .errors import BackendError
 
-# What the placeholders are, for each of Dynamo's graphs that a backend has been given as it was.
+# The `Input` records of each graph that was passed to a backend unchanged.
 UNCHANGED_GRAPHS = weakref.WeakKeyDictionary[fx.GraphModule, list[Input]]()
 _ATEN_LEVEL_IS_TORCHS = (
     "the backend uses torch's own AOTAutograd, whose ATen graphs are neither restored nor checked. "
@@ -42,7 +42,7 @@ class Compiled(NamedTuple):
     """What a backend has returned for a graph."""
 
     code: Code
-    # The tensors of the graph, unless the code is known to read those at each call.
+    # The tensors that the backend may have copied. Empty if its code is known to read them live.
     may_copy: Sequence[torch.Tensor] = ()
     # The graph has dynamic sizes, and the code is right only for those of the example inputs.
     has_baked_sizes: bool = False
@@ -53,7 +53,7 @@ class BackendCall:
     """A backend with all its arguments but the graph and the example inputs."""
 
     backend: Code
-    # By position or keyword: the other arguments, and where those two go.
+    # The other arguments, and the slots of the graph and the examples, by position or keyword.
     other_arguments: Mapping[int | str, object]
     graph_key: int | str
     examples_key: int | str
@@ -82,7 +82,7 @@ class BackendCall:
             code = self.call_as_is(gm, examples)
         if report and tracing.has_used_aot_autograd() and not running.is_lowered_by_compat:
             watching.add_note(report, _ATEN_LEVEL_IS_TORCHS)
-        # As Dynamo does with its own graph, since these refer to the tensors of one call.
+        # Dynamo clears these from its own graph too, because they refer to one call's tensors.
         for node in () if layout.keeps_graph else placeholders(gm.graph):
             node.meta.pop("grapharg", None)
         may_copy = contents.tensors if contents and not contents.are_read_by(code, gm) else ()
@@ -191,7 +191,8 @@ def origin_of(module: nn.Module, argument_count: int) -> GraphOrigin:
     paths = running.call.weight_paths if running else {}
     listings = module.named_parameters, module.named_buffers
     names = [name for listing in listings for name, _ in listing(remove_duplicate=False)]
-    if not paths.keys() >= set(names):  # A further model has the first one's, and no frame.
+    # A further model is compiled without a frame, so it reuses the first model's paths.
+    if not paths.keys() >= set(names):
         paths.update(weight_paths(module, names))
     if isinstance(module, fx.GraphModule):
         function, inputs = TracedFunction.guessed(module.graph), graph_inputs(module)

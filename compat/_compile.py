@@ -28,10 +28,10 @@ from ._options import Options
 from ._passes.numbers import restart_if_worth_it
 from ._plan.plan import Plan, lost_rewrite, make_plan, with_pinned_outputs
 from ._problems import Problem, ProblemName
-from ._recording import watching
-from ._recording.describing import output_makers
 from ._records import Input
 from ._reporter import Reporter
+from ._reports import watching
+from ._reports.describing import output_makers
 from ._rewrite.adapter import plain_adapter
 from ._rewrite.editor import ModelState
 from ._rewrite.layout import Layout
@@ -141,7 +141,8 @@ class Compiler:
         examples: Sequence[object],
         fault: Exception | None = None,
     ) -> Code:
-        """Return the code for Dynamo to call. `fault` has kept the graph from holding weights."""
+        """Return the code for Dynamo to call. If `fault` is given, the weights stay inputs."""
+        problems: Sequence[Problem]
         if gm in self._prepared:
             prepared = self._prepared[gm]
             model = prepared.finder.model(examples) if prepared.finder else Model(ModelState())

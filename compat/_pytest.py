@@ -12,7 +12,6 @@ import re
 import unittest
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -126,7 +125,7 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
     _running.discard(item)
 
 
-def pytest_runtest_makereport(item: pytest.Item, call: Any) -> None:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     """Finish the test's block. Only now does `call` have the failure of a `unittest` case."""
     check = _checks.get(item)
     if check is None or call.when != "call":

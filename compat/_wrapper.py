@@ -86,7 +86,7 @@ class Backend:
         return wrapper_for(copy.deepcopy(self.__wrapped__, memo), self._options)
 
     def _is_importable(self) -> bool:
-        """Tell whether it is a decorated function, whose name now stands for this."""
+        """Tell whether this wrapper is a decorated function that pickle can find by name."""
         target: object = sys.modules.get(self.__module__)
         for name in self.__qualname__.split("."):
             target = getattr(target, name, None)

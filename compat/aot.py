@@ -10,12 +10,11 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from torch import fx, nn
 
 from ._aot import members, partitioners, returned_graphs
-from ._aot.fallback import attempt, lower, partition
+from ._aot.fallback import Keywords, attempt, lower, partition
 from ._aot.lowering import Compiler, Partitioner
 from ._base.code import Code, make_boxed_func
 from ._dynamo import inner_compile as inductor
@@ -91,7 +90,7 @@ def get_decompositions(
 class _AotAutograd:
     """The backend that `aot_autograd` returns. It can be pickled if its compilers can."""
 
-    def __init__(self, kwargs: dict[str, Any]) -> None:
+    def __init__(self, kwargs: Keywords) -> None:
         self.__name__, self.kwargs = "compiler_fn", kwargs
         if hasattr(kwargs["fw_compiler"], "_dynamo_backend_init"):
             self._dynamo_backend_init = kwargs["fw_compiler"]._dynamo_backend_init
@@ -99,7 +98,7 @@ class _AotAutograd:
     def __call__(
         self, gm: fx.GraphModule, example_inputs: Sequence[object], **options: object
     ) -> Code:
-        def call(aot_autograd: Code, module: nn.Module, keywords: dict[str, Any]) -> Code:
+        def call(aot_autograd: Code, module: nn.Module, keywords: Keywords) -> Code:
             code: Code = aot_autograd(**keywords)(module, example_inputs, **options)
             return code
 
@@ -140,14 +139,14 @@ def aot_module_simplified(
         "inference_compiler": inference_compiler,
     }
 
-    def call(simplified: Code, module: nn.Module, keywords: dict[str, Any]) -> Code:
+    def call(simplified: Code, module: nn.Module, keywords: Keywords) -> Code:
         code: Code = simplified(module, args, **keywords)
         return code
 
     return lower("aot_module_simplified", call, mod, len(args), _completed(keywords))
 
 
-def _completed(keywords: dict[str, Any]) -> dict[str, Any]:
+def _completed(keywords: Keywords) -> Keywords:
     """Return AOTAutograd's keywords with their defaults, and with compat's partitioners."""
     table, compiler = keywords.get("decompositions"), keywords["fw_compiler"]
     return keywords | {

@@ -20,4 +20,4 @@ class RecordingError(CompatError, ValueError):
 
 
 class CompatWarning(UserWarning):
-    """A backend receives something other than what was asked for. Results are still right."""
+    """The backend gets something other than torch 2.3's graph, or a graph runs without it."""

@@ -15,7 +15,7 @@ from ._recording import comparing, failure, file
 from .errors import OptionError, RecordingError
 
 if TYPE_CHECKING:
-    from ._recording.watching import Seen
+    from ._reports.watching import Seen
 
 __all__ = ["record", "verify"]
 
@@ -29,7 +29,7 @@ _NOTHING = (
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write what wrapped backends receive in the block. If the block fails, the file is kept."""
     from ._dynamo.release import VERSION
-    from ._recording.watching import watching
+    from ._reports.watching import watching
 
     target = file.location(path).absolute()
     seen: list[Seen] = []
@@ -49,7 +49,7 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     __tracebackhide__ = True
     from ._dynamo.release import VERSION
     from ._recording.accepting import check_names
-    from ._recording.watching import watching
+    from ._reports.watching import watching
 
     accepted = (
         list(accept) if isinstance(accept, Iterable) and not isinstance(accept, str) else [accept]

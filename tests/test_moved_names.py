@@ -245,6 +245,6 @@ def test_nothing_reports_success_where_it_could_not_look(broken, monkeypatch, tm
 
 
 def test_watching_refuses_to_start_if_dynamo_cannot_be_reset(monkeypatch):
-    monkeypatch.setattr("compat._recording.watching.reset_dynamo", moved)
+    monkeypatch.setattr("compat._reports.watching.reset_dynamo", moved)
     with pytest.raises(CompatError, match="reset Dynamo"), compat.watch():
         pass

@@ -21,19 +21,16 @@ PARTS = [
     "_redirect",
     "_wrapper",
     "_compile",
-]
-PARTS += [
     "_aot",
     "_cache",
     "_backend_call",
     "_reporter",
     "_recording",
+    "_reports",
     "_plan",
     "_passes",
     "_analysis",
     "_walk",
-]
-PARTS += [
     "_layers",
     "_rewrite",
     "_dynamo",

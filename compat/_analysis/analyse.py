@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from .._base import static
 from .._base.paths import AccessPath, Key
@@ -30,7 +29,7 @@ from .sizes import Size, place_sizes
 
 
 def analyse(gm: fx.GraphModule) -> Analysis:
-    """Return what each of the graph's inputs is, and what it was to torch 2.3."""
+    """Return each input's path and kind, and how torch 2.3 treated that value."""
     frame = current_frame(gm)
     locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
     inputs = describe_inputs(gm.graph, locate)
@@ -84,7 +83,7 @@ def analyse(gm: fx.GraphModule) -> Analysis:
     )
 
 
-def weight_paths(module: Any, names: Iterable[str]) -> dict[str, str]:
+def weight_paths(module: nn.Module, names: Iterable[str]) -> dict[str, str]:
     """Return the path of each of these weights of a backend's graph, as the user would write it."""
     frame = current_frame(module) if isinstance(module, fx.GraphModule) else None
     locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
@@ -96,7 +95,7 @@ def weight_paths(module: Any, names: Iterable[str]) -> dict[str, str]:
 
 
 def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locator) -> WalkedFrame:
-    """Walk the frame in step with all that Dynamo traced, of which `graph` may be a part."""
+    """Walk the frame's bytecode beside Dynamo's whole graph. `graph` may be a part of that."""
     modules = Modules(frame)
     regions = all_regions = _regions_or_none(graph, modules)
     matcher = whole_matcher = Matcher(frame, graph, inputs)
@@ -112,7 +111,10 @@ def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locat
 
 
 def _regions_or_none(graph: fx.Graph, modules: Modules) -> list[Region] | None:
-    """Return the nodes of each layer. Without them, the walk follows the layers' own code."""
+    """Return the nodes of each inlined layer, or None if finding them fails.
+
+    Given None, the walk follows the layers' own bytecode.
+    """
     try:
         return find_regions(graph, modules)
     except Exception:  # Planning the layers tries again, and reports it.
@@ -140,7 +142,7 @@ def _had_no_symbol(value: Loaded) -> bool:
 
 
 def _is_owned(graph_input: GraphInput, walked: WalkedFrame | None) -> bool:
-    """Tell whether 2.3 made an attribute or a constant of it. Mirrors its `wrap_tensor`."""
+    """Tell whether torch 2.3 made this input an attribute or a constant (its `wrap_tensor`)."""
     # A NumPy value was always an input. So is a gradient, of which each step makes a new one.
     if graph_input.role == "array" or is_gradient(graph_input.source):
         return False

@@ -82,7 +82,7 @@ class Declaration:
         return self.declared_path(path) if is_direct else path
 
     def is_argument(self, path: AccessPath) -> bool:
-        """Tell whether it starts at a parameter, or a variable live at a graph break."""
+        """Tell whether the path starts at a parameter, or at a variable live at a graph break."""
         root = self.declared_path(path).chain()[0]
         enclosed = self._frame.code.co_freevars if self._frame else ()
         return root.step == "local" and (root.key in self._ranks or root.key not in enclosed)
@@ -126,7 +126,7 @@ class Declaration:
 
 
 def _through_wrapper(path: AccessPath, code: types.CodeType, positional: int) -> AccessPath:
-    """Return the path as seen from a wrapper that got so many of the arguments by position."""
+    """Rewrite a parameter's path as `args[n]` or `kwargs[name]`, as a wrapper would see it."""
     if path.base is not None:
         return path._replace(base=_through_wrapper(path.base, code, positional))
     parameters = inspect.getargs(code).args

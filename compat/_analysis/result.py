@@ -23,11 +23,11 @@ from .function import TracedFunction
 
 @dataclass(frozen=True, eq=False)
 class AnalysedInput(GraphInput):
-    # The way by which 2.3 first reached it.
+    # The access path by which torch 2.3 first reached the value.
     path: AccessPath | None
     # 2.3 did not pass it, because it belongs to a module or has a static address.
     is_owned: bool
-    # It is owned, and the compiled code or FSDP puts another tensor in its place at each call.
+    # It belongs to a module, and the compiled code or FSDP replaces it at each call.
     is_replaced: bool
     record: Input
     # For a size, its name on 2.3.
@@ -53,7 +53,7 @@ class Analysis:
     declaration: Declaration
     function: TracedFunction
     inputs: tuple[AnalysedInput, ...]
-    # Every value in the order in which 2.3 met it, and the way by which it did.
+    # Every value in the order in which torch 2.3 realised it, with its access path.
     reference_order: tuple[Key, ...]
     paths: Mapping[Key, AccessPath]
     # The symbols of each tensor and integer, and those of them that had none on 2.3.
@@ -64,10 +64,10 @@ class Analysis:
 
     @property
     def is_whole(self) -> bool:
-        """Tell whether it is the graph that the walk followed, and no part or copy of that."""
+        """Tell whether this is Dynamo's whole graph, and not a part or a copy of it."""
         return self.walked is not None and self.walked.frame.graph is self.gm.graph
 
     @property
     def guardable(self) -> WalkedFrame | None:
-        """Return `walked` if Dynamo can still be given guards, as it cannot under `aot_compile`."""
+        """Return `walked` if guards can still be added, or None, as under `aot_compile`."""
         return self.walked if self.walked and self.walked.frame.output else None

@@ -60,7 +60,7 @@ def to_first_version(node: fx.Node, context: Context) -> Outcome:
 
 
 def _part(name: str, keywords: dict[str, Any]) -> _Part | None:
-    """Take the keywords that describe an argument's part of its base. None if it is the whole."""
+    """Pop the keywords that say which view of its base an argument is. None means all of it."""
     keywords.pop(f"_{name}_alias", None)
     if f"_{name}_slice_dim" in keywords:
         args = [keywords.pop(f"_{name}_slice_{key}") for key in ("dim", "start", "end")]
@@ -74,7 +74,7 @@ def _part(name: str, keywords: dict[str, Any]) -> _Part | None:
 def _call(
     operator: aten.Operator, args: tuple[fx.node.Argument, ...], neighbour: fx.Node
 ) -> fx.Node:
-    """Add a node with its example value, and with its neighbour's place in the code."""
+    """Add a node with its example value, and copy the stack trace of the node beside it."""
     node = neighbour.graph.call_function(operator, args)
     node.meta = inherited_meta(neighbour)
     node.meta["val"] = operator(*fx.map_arg(args, lambda operand: operand.meta["val"]))

@@ -126,7 +126,7 @@ def mish_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def nothing(*args: object, **kwargs: object) -> None:
-    """Leave out a check of what the graph's metadata already says."""
+    """Decompose `_assert_tensor_metadata` to nothing, since the graph's metadata says the same."""
 
 
 @_in_float

@@ -37,11 +37,13 @@ class Sides:
         # The nodes that depend on an output's gradient.
         self.backward = _reachable(tangents, lambda node: node.users)
         self.gradients = {node for node in outputs[num_fwd_outputs:] if isinstance(node, fx.Node)}
-        # What the forward pass ran. Where AOTAutograd does not say, what depends on no gradient.
+        # The nodes that were traced in the forward pass. On releases that do not tag them, this is
+        # every node that depends on no gradient.
         count = aot_autograd.count_forward_nodes(self.nodes)
         self.is_tagged = count is not None
         self.traced_in_forward = set(self.nodes[:count]) - self.backward
-        # All that the forward outputs and effects need. Other nodes, such as `detach`, can wait.
+        # The nodes that the forward outputs and side effects need. Any other node, such as a
+        # `detach`, can run in the backward graph.
         effects = [node for node in self.traced_in_forward if has_effect(node)]
         effects += filter(aot_autograd.is_forward_write, self.nodes)
         self.forward = set(self.inputs)

@@ -25,7 +25,7 @@ Partitioner = Callable[..., Partitioned]
 
 @dataclass
 class AotHooks:
-    """Its `keywords` are those to give AOTAutograd in the place of the user's."""
+    """Wraps the user's compilers and partitioner. `keywords()` gives them to AOTAutograd."""
 
     origin: GraphOrigin
     translator: Translator
@@ -75,7 +75,11 @@ class AotHooks:
         return self._compile(self.fw_compiler, checks, examples, adjustments)
 
     def _compile_backward(self, gm: fx.GraphModule, examples: Sequence[object]) -> Code:
-        """Compile the backward graph. No boundary is around this, so the work was done before."""
+        """Compile the backward graph.
+
+        This runs in the backward pass, where compat could not fall back after a failure of its own.
+        So `_partition` has already done all the work that can fail.
+        """
         checks = self._backward
         if checks is None or checks.check is None:
             reporting.copy_labels(checks.gm if checks else gm, gm)

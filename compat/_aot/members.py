@@ -53,9 +53,11 @@ def _as_on_2_3(table: aten.Table, asked: Sequence[object]) -> dict[aten.Operator
     wanted = set(asked)
     for name, row in rows_by_target("requested", "both").items():
         operator = aten.operator_named(str(name))
+        if operator is None:
+            continue
         is_wanted = operator in wanted or aten.packet_of(operator) in wanted
         is_vendors = operator in table and not is_torchs(table[operator])
-        if operator and row.function and is_wanted and not is_vendors:
+        if row.function and is_wanted and not is_vendors:
             result[operator] = row.function
     return result
 

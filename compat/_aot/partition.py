@@ -45,7 +45,7 @@ _RANDOM = _packets("native_dropout rand_like randn_like")
 _COSTLY = _packets("mm bmm addmm convolution convolution_backward upsample_bilinear2d")
 # Under inductor, nothing was computed again that is further than this from its use in the backward.
 _MAX_DISTANCE = 3
-# The size that stands in for one that depends on data.
+# The number of elements to assume for a tensor whose size depends on data.
 _UNKNOWN_SIZE = 4098
 
 

@@ -13,15 +13,15 @@ from .._dynamo import aot_autograd, aten
 from .._dynamo.graphs import outputs_of
 from .._dynamo.inputs import placeholders
 from .._dynamo.operators import display_name
-from .._recording import describing, watching
-from .._recording.report import GraphReport, Row
 from .._records import Input, Received
+from .._reports import describing, watching
+from .._reports.report import GraphReport, Row
 from .._rewrite.rebuild import INPUT
 from . import reference
 from .checks import Checks, is_check
 from .translator import Translator
 
-# 2.3 made many of these that did nothing, so only a new one is a difference, and not their number.
+# torch 2.3 often emitted these operators without need, so recordings do not compare their counts.
 _IDLE = ("aten.detach.", "aten.alias.", "aten.clone.", "aten.slice")
 _ALIASES = ("aten.detach.", "aten.alias.")
 

@@ -26,7 +26,7 @@ _SLICING = (operator.getitem, operator.setitem, "narrow", torch.narrow)
 
 
 def pieces_of(module: nn.Module) -> dict[Slice, Code]:
-    """Return a function that takes each piece of a written tensor, by the slice that it equals."""
+    """Map each slice that equals a piece of a split to a function that repeats the split."""
     pieces: dict[Slice, Code] = {}
     for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
         if node.target not in _SPLITS or len(node.args) < 2 or not example_of(node):

@@ -1,4 +1,4 @@
-"""The way from a frame's variables to a value, as a user writes it and as torch 2.3 wrote it."""
+"""Access paths such as `self.fc.weight`, as a user writes them and as torch 2.3 wrote them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ class ObjectKey(NamedTuple):
     """Stands for a key that is no literal, such as a dtype, a class or a member of an enum."""
 
     text: str
-    # How torch 2.3 wrote it, if it took it for a constant. It knew any other by its position.
+    # torch 2.3's spelling of the key, if that treated it as a constant. Other keys went by
+    # position.
     constant: str | None
     position: int
 

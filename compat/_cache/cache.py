@@ -35,7 +35,7 @@ class SpecialisationCache:
     def __init__(self, trace: SharedTrace, backend: BackendCall) -> None:
         self._trace, self._layout, self._backend = trace, trace.layout, backend
         self._store, self._limits = Store(), Limits(trace.layout, trace.takes_floats)
-        # Each set of weights, layers and floats that a graph has stopped holding, smallest first.
+        # Each set of weights, layers and floats that has been demoted to inputs, smallest first.
         self._demotions: list[frozenset[Part]] = [frozenset()]
         # The layers that the backend's code has been seen to call. None before its first run.
         self._called_layers: set[int] | None = None if trace.layout.layers else set()
@@ -99,7 +99,7 @@ class SpecialisationCache:
         return Specialisation(self._store, key, layout, model, verdict, hook_monitor)
 
     def _code(self, specialisation: Specialisation, model: Model, args: Arguments) -> Code | None:
-        """Return the backend's code for this call, which Dynamo compiles if need be. Or None."""
+        """Return the backend's code for this call, compiled now if need be, or None."""
         if (code := specialisation.remembered_code(args)) is not None:
             return code
         has_float_inputs = specialisation.layout.floats != self._layout.floats
@@ -135,7 +135,7 @@ class SpecialisationCache:
         return self._adopt(specialisation, rebuilt, compiled)
 
     def _adopt(self, specialisation: Specialisation, rebuilt: Rebuilt, compiled: Compiled) -> Code:
-        """Note what the backend has made of a graph. Return its code, with Dynamo's outputs."""
+        """Store what is known of the compiled code, and return it with its outputs reordered."""
         specialisation.layer_copies += rebuilt.layer_copies
         if compiled.has_baked_sizes and not specialisation.baked_symbols:
             specialisation.baked_symbols = list(self._trace.inputs.symbols.values())
@@ -218,7 +218,7 @@ class SpecialisationCache:
             layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
         ]
         specialisation.hook_monitor.renew(model.identifying_ids, layers)
-        # The way to an attribute leads through this model's modules, which may have been replaced.
+        # A held attribute is reached through modules that may have been replaced, so check again.
         if specialisation.fast_path is None or self._layout.attributes:
             checks = []
             if self._layout.attributes:

@@ -7,7 +7,6 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -23,7 +22,7 @@ _targets = contextvars.ContextVar("compat layers", default={})  # noqa: B039
 
 
 class HookMonitor:
-    """Tells cheaply that a call still has the layers that were last seen to have no hook."""
+    """Checks cheaply, at each call, that the layers are the same and still have no hooks."""
 
     def __init__(self, read_ids: Callable[[], Sequence[int]], always_compare: bool) -> None:
         """Start with nothing known.
@@ -36,7 +35,7 @@ class HookMonitor:
         self._registrations = -1
         self._hook_stores: list[object] = []
         self._parts: list[weakref.ref[nn.Module]] = []
-        self._used_stores = weakref.WeakValueDictionary[int, Any]()
+        self._used_stores = weakref.WeakValueDictionary[int, OrderedDict[int, Code]]()
 
     def note_hooks(self, layers: Iterable[nn.Module]) -> None:
         """Keep watching the dictionaries that hold these layers' hooks, which may be put back."""
@@ -45,7 +44,7 @@ class HookMonitor:
         )
 
     def renew(self, identifying_ids: Sequence[int], layers: Sequence[nn.Module]) -> None:
-        """Start from these layers, which have no hook."""
+        """Record these layers, which have no hooks, for `has_changed` to compare with."""
         stores = [*_stores(layers), *self._used_stores.values()]
         # A hook that is a method of the model would keep that alive through a strong reference.
         self._hook_stores = [weakref.proxy(s) if type(s) is OrderedDict else True for s in stores]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -64,7 +64,7 @@ class History:
         self.calls = 0
 
     def keep(self, drop: Callable[[], None]) -> None:
-        """Note a specialisation for other floats, and drop the oldest if there are too many."""
+        """Register a new specialisation, and drop the oldest if the model has too many."""
         self.droppers.append(drop)
         if len(self.droppers) > MAX_SPECIALISATIONS + MAX_REPLACEMENTS:
             self.droppers.popleft()()
@@ -81,7 +81,7 @@ class Verdict(NamedTuple):
 class Limits:
     def __init__(self, layout: Layout, takes_floats: bool) -> None:
         self._layout, self._takes_floats = layout, takes_floats
-        self._histories: Any = WeakIdKeyDictionary()
+        self._histories = WeakIdKeyDictionary()
 
     def count(self, model: Model, is_update: bool) -> Verdict:
         """Count a new specialisation, which `is_update` if it replaces code with stale weights."""

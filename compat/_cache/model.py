@@ -68,7 +68,7 @@ class ModelFinder:
         return Model(state, locate, owners)
 
     def identifying_ids(self) -> Sequence[int]:
-        """Return the ids of the running call's owners, and of the layers that no weight tells."""
+        """Return the ids of this call's owning modules, and of layers that no weight identifies."""
         try:
             return list(map(id, self._fast_frames.call_with_variables(self._follow_identifying)))
         except _NOT_FOUND:
@@ -101,12 +101,13 @@ class ModelFinder:
 
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:
-    """Return what tells each part of a model from another model's: an id, or a float's value."""
+    """Return an identity for each weight, layer and float: its id, or a float's value."""
     by_part: dict[Part, object] = {name: id(weight) for name, weight in state.weights.items()}
     # As text, 0.0 differs from -0.0 and nan equals itself.
     by_part.update({name: str(value) for name, value in state.floats.items()})
     for key, layer in layout.layers.items():
-        if layer.has_user_code:  # Of any other layer, Dynamo guards all that its copy uses.
+        # For torch's own layers, Dynamo's guards cover everything that the copy uses.
+        if layer.has_user_code:
             by_part[key] = id(state.layers.get(key))
     return by_part
 

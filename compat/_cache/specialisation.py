@@ -12,7 +12,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -30,7 +30,7 @@ from .hooks import HookMonitor
 from .limits import Verdict
 from .model import Model, is_temporary
 
-# For so many sets of sizes, a specialisation remembers the code that its stub has selected.
+# The most sets of sizes for which a specialisation remembers the code that its stub selected.
 MAX_REMEMBERED_SIZES = 1024
 _FULL_COLLECTION = 2
 _ANCHOR = "_compat_specialisations"
@@ -39,7 +39,7 @@ _ANCHOR = "_compat_specialisations"
 class Key(NamedTuple):
     # The weights, layers and floats that the graph does not hold, because they keep changing.
     demoted: frozenset[Part]
-    # For each part that it holds, an id or a value. For any other, its owner's id.
+    # An id or a value for each part that the graph holds, and the owner's id for a demoted part.
     identities: tuple[object, ...]
 
 
@@ -107,15 +107,15 @@ class Specialisation:
     def is_kept(self) -> bool:
         return self._store.by_key.get(self.key) is self
 
-    def guarded_values(self, args: Sequence[Any]) -> tuple[object, ...]:
+    def guarded_values(self, args: Sequence[object]) -> tuple[object, ...]:
         readers = self.baked_symbols or (self.stub.symbol_readers if self.stub else ())
         return tuple([read(args[position]) for position, read in readers])
 
-    def remembered_code(self, args: Sequence[Any]) -> Code | None:
+    def remembered_code(self, args: Sequence[object]) -> Code | None:
         return self.codes.get(self.guarded_values(args))
 
-    def remember(self, args: Sequence[Any], code: Code) -> None:
-        """Spare later calls with these sizes the stub, if sizes are all that it checks."""
+    def remember(self, args: Sequence[object], code: Code) -> None:
+        """Cache the code by its sizes, so that later calls can skip a stub that guards no more."""
         if len(self.codes) >= MAX_REMEMBERED_SIZES:
             self.codes.clear()
         if self.baked_symbols or (self.stub and self.stub.guards_only_symbols):
@@ -124,7 +124,7 @@ class Specialisation:
     def first_code(self) -> Code:
         return next(iter(self.codes.values()))
 
-    def run_trial_call(self, args: Sequence[Any]) -> object:
+    def run_trial_call(self, args: Sequence[object]) -> object:
         """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
         saved = [(weight.data, weight.data.clone()) for weight in self.weights]
         try:
@@ -143,10 +143,11 @@ class Specialisation:
             self._store.by_key.pop(self.key, None)
 
     def anchor_to_replaced_weight(self, turn: int) -> bool:
-        """Let a weight that is no attribute of its module hold this alone. False if none is."""
+        """Make a replaced weight the only owner of this object. Return False if there is none."""
         places = zip(self.weights, self._places, strict=True)
         replaced = [w for w, (module, name) in places if static.stored(module(), name) is not w]
-        if replaced:  # The user may still hold some of them, so each gets its turn.
+        # The user may still hold some replaced weights, so each collection tries another one.
+        if replaced:
             vars(replaced[turn % len(replaced)]).setdefault(_ANCHOR, []).append(self)
             self.let_go(for_good=False)
         return bool(replaced)

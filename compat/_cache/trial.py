@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 
 from .._base.code import Call
+from .._dynamo.aten import Operator
 from .._dynamo.dispatch import intercepting, storage_id
 
 
@@ -39,11 +40,11 @@ class Trial:
         return [w for w in weights if self._uses_own_tensors or storage_id(w) not in self._read]
 
     def _run_operator(
-        self, operator: object, args: Sequence[object], kwargs: Mapping[str, object]
+        self, operator: Operator, args: Sequence[object], kwargs: Mapping[str, object]
     ) -> object:
-        assert callable(operator)
         operands = list(tensors_in([args, list(kwargs.values())]))
-        # `torch.tensor` makes a constant so. `torch.from_numpy` too, but that is not resizable.
+        # `torch.tensor` makes its constant with `lift_fresh`. So does `torch.from_numpy`, whose
+        # memory may be a weight's, and is not resizable.
         is_lifted = operator is torch.ops.aten.lift_fresh.default
         if not (is_lifted and operands[0].untyped_storage().resizable()):
             self._note_reads(operands)

@@ -99,7 +99,7 @@ def is_composite(operator: Any) -> bool:
 
 
 def caller_of(node: fx.Node) -> object:
-    """Return the function, method name or layer class in Dynamo's graph that made the node."""
+    """Return the function, method name or layer class whose call led to this ATen node."""
     stack = node.meta.get("source_fn_stack")
     return stack[-1][1] if stack else None
 
@@ -145,6 +145,8 @@ def trace_call(node: fx.Node, function: Code, table: Table) -> fx.Graph:
 @contextlib.contextmanager
 def _in_one_fake_mode(values: Sequence[Any]) -> Iterator[Sequence[object]]:
     """Enter the values' fake mode, below autograd and autocast, and yield them in that mode."""
+    from torch._dispatch.python import enable_python_dispatcher
+
     modes = (getattr(value, "fake_mode", None) for value in values)
     fake_mode = next(filter(None, modes), None) or torch._guards.detect_fake_mode()
     if fake_mode:  # `make_fx` on real tensors gives each node's value a mode of its own.
@@ -154,7 +156,7 @@ def _in_one_fake_mode(values: Sequence[Any]) -> Iterator[Sequence[object]]:
         ]
     with (
         fake_mode or contextlib.nullcontext(),
-        torch._dispatch.python.enable_python_dispatcher(),
+        enable_python_dispatcher(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):

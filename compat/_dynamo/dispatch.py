@@ -6,19 +6,27 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from .aten import Operator
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+Keywords = Mapping[str, object]
 # Takes an operator with its arguments and keywords, runs it, and returns its result.
-Handler = Callable[[Any, Sequence[object], Mapping[str, object]], object]
+Handler = Callable[[Operator, Sequence[object], Keywords], object]
 
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
     """Send each operator that this thread runs in the block through `handler`."""
+    # Popping a mode that nothing else refers to crashes some releases, so keep it in a variable.
+    mode = _mode_class()(handler)
     # Entering the mode would also set flags that keep all other threads from compiling.
-    torch._C._push_on_torch_dispatch_stack(_mode_class()(handler))
+    torch._C._push_on_torch_dispatch_stack(mode)
     try:
         yield
     finally:
@@ -26,7 +34,7 @@ def intercepting(handler: Handler) -> Iterator[None]:
 
 
 @functools.cache
-def _mode_class() -> Callable[[Handler], Any]:
+def _mode_class() -> Callable[[Handler], TorchDispatchMode]:
     """Return the dispatch mode. Its base is private, so importing compat must not need it."""
 
     class Intercepting(torch.utils._python_dispatch.TorchDispatchMode):
@@ -41,7 +49,11 @@ def _mode_class() -> Callable[[Handler], Any]:
             return True
 
         def __torch_dispatch__(
-            self, func: Any, types: object, args: Any = (), kwargs: Any = None
+            self,
+            func: Operator,
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: Keywords | None = None,
         ) -> object:
             return self.handler(func, args, kwargs or {})
 

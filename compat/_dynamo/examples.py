@@ -1,4 +1,4 @@
-"""Read the fake tensors and symbolic numbers that Dynamo leaves on nodes. None adds a guard."""
+"""Read the fake tensors and symbolic numbers that Dynamo leaves on nodes, without adding guards."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Run torch code on fake tensors, and write down the operators that it comes to."""
+"""Run torch code on fake tensors, and log the ATen operators that it dispatches."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from typing import Any
 
 import torch
 
-from .dispatch import intercepting
+from .._base.code import Code
+from .aten import Operator
+from .dispatch import Keywords, intercepting
 from .examples import expression
 
 
 @contextlib.contextmanager
 def faking(example: torch.Tensor, autocasts: Sequence[tuple[Any, ...]]) -> Iterator[None]:
     """Enter the example's fake mode, in which nothing that runs leaves a guard behind."""
+    from torch._dispatch.python import enable_python_dispatcher
+
     mode: Any = torch._subclasses.fake_tensor.maybe_get_fake_mode(example)
     with contextlib.ExitStack() as stack:
-        for manager in (mode, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad()):
+        for manager in (mode, enable_python_dispatcher(), torch.no_grad()):
             stack.enter_context(manager)
         stack.enter_context(mode.shape_env.suppress_guards())
         stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
@@ -74,7 +78,7 @@ class NoFastPath(torch.overrides.TorchFunctionMode):
     """A mode that does nothing. Attention layers leave their fused path under any mode."""
 
     def __torch_function__(
-        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+        self, func: Code, types: object, args: Sequence[object] = (), kwargs: Keywords | None = None
     ) -> object:
         return func(*args, **(kwargs or {}))
 
@@ -100,7 +104,7 @@ class OperatorLog:
             return [self.number(item) for item in value]
         return expression(value)
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> object:
+    def run(self, func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
         """Return the operator's result."""
         return func(*args, **kwargs)
 
@@ -110,7 +114,7 @@ class OperatorLog:
         with intercepting(self._log):
             yield self
 
-    def _log(self, func: Any, args: Any, kwargs: Any) -> object:
+    def _log(self, func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
         result = self.run(func, args, kwargs)
         if func is torch.ops.aten.clone.default and kwargs:
             # Under Dynamo, attention adds a `contiguous()` to match the strides of its fused path.

@@ -20,7 +20,7 @@ from .release import RELEASE
 _requested: set[str] = set()
 
 
-def _listed() -> set[Any]:
+def _listed() -> set[str]:
     state = getattr(torch._dynamo.symbolic_convert, "TensorifyState", None)
     return getattr(state, "force_specializations", set())
 
@@ -28,7 +28,7 @@ def _listed() -> set[Any]:
 def can_specialise(node: fx.Node) -> bool:
     """Tell whether Dynamo could trace again with this float input as a constant."""
     symbol = float_symbol(example_of(node))
-    # FX would write a constant there as `-2.0 ** x`, or as `2.0 += x`.
+    # FX would generate wrong code for a constant on the left: `-2.0 ** x`, or `2.0 += x`.
     is_unwritable = any(
         (user.target is operator.pow or user.target in OUT_OF_PLACE) and user.args[0] is item
         for item in node.users

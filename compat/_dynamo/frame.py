@@ -20,6 +20,8 @@ from .._base.static import from_torch
 _WRAPPERS = "torch._dynamo.external_utils"
 # The name of the function that Dynamo compiles for a further model, in the traced one's place.
 STUB_NAME = "further_model"
+# A frame's local or global variables, by name.
+Variables = dict[str, Any]
 Result = TypeVar("Result")
 
 
@@ -27,7 +29,7 @@ Result = TypeVar("Result")
 class Frame:
     code: CodeType
     locals: dict[str, object]
-    globals: dict[str, Any]
+    globals: Variables
     # All that Dynamo traced. A backend behind a graph splitter sees only a part of it.
     graph: fx.Graph
     # The line of the graph break that ended the trace.
@@ -59,7 +61,7 @@ class Frame:
 
     @property
     def names(self) -> list[str]:
-        """Return the names of `locals`. A resumed function's go by the written one's order."""
+        """Return the local variables' names, in the order of the function as the user wrote it."""
         ranks = {name: rank for rank, name in enumerate(self.written_code.co_varnames)}
         return sorted(self.locals, key=lambda name: ranks.get(name, len(ranks)))
 
@@ -82,7 +84,7 @@ class Frame:
         return target
 
     def wraps_needlessly(self, code: CodeType) -> bool:
-        """Tell whether this is Dynamo's wrapper around code that 2.3 traced directly."""
+        """Tell whether this frame is a wrapper that Dynamo adds today, and did not add on 2.3."""
         target = self.forwards_to
         if type(target) is not FunctionType or target.__code__ is not code:
             return False
@@ -127,7 +129,7 @@ class Frame:
 
     @property
     def fills_objects(self) -> bool:
-        """Tell whether Dynamo's code stores anything in an object, be that a new or a given one."""
+        """Tell whether the code that Dynamo generates assigns to any object, new or passed in."""
         return self.output is not None and not self.output.side_effects.is_empty()
 
     def assigns_to(self, value: object) -> bool:
@@ -166,7 +168,7 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
 
 
 def has_source_file(function: FunctionType) -> bool:
-    """Tell whether 2.3.1 found a source file for it, as it also did under `python -c`."""
+    """Tell whether torch 2.3.1 found a source file for the function. It did under `python -c`."""
     return inspect.getsourcefile(function) is not None
 
 
@@ -182,7 +184,7 @@ class FrameFinder:
         # A reference would keep the replacement alive, and with it this object.
         self._replacement_id = 0
 
-    def call_with_variables(self, function: Callable[[Any, Any], Result]) -> Result:
+    def call_with_variables(self, function: Callable[[Variables, Variables], Result]) -> Result:
         """Call `function` with the frame's locals and globals. Raise LookupError without one."""
         try:
             frame = sys._getframe(self._depth)

@@ -103,7 +103,7 @@ def attribute_of(gm: object, target: object) -> Any:
     return functools.reduce(getattr, str(target).split("."), gm)
 
 
-def source_of(gm: fx.GraphModule, target: object) -> Source:
+def source_of(gm: torch.nn.Module, target: object) -> Source:
     """Return the source of a tensor that Dynamo's own graph holds."""
     return (getattr(gm, "_param_name_to_source", None) or {}).get(target)
 
@@ -124,7 +124,7 @@ def unguarded_tensors(gm: fx.GraphModule) -> dict[str, Source]:
 def new_module(
     gm: fx.GraphModule, graph: fx.Graph, added: Mapping[str, Member], ranks: Mapping[object, int]
 ) -> fx.GraphModule:
-    """Return a module like `gm` around `graph`. Members go by rank, or as their nodes come."""
+    """Return a module like `gm` around `graph`, with members in rank order or else node order."""
     root = {}
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
@@ -188,7 +188,10 @@ def _sources(gm: fx.GraphModule, added: Mapping[str, Member]) -> dict[str, Sourc
 
 
 def without_lazy_forward(compiled: Code) -> Code:
-    """Return the code, with a lazy module compiled. Its old `forward` would do so at every call."""
+    """Return the code, after generating a lazy graph module's real `forward`.
+
+    The lazy `forward` that a backend has returned would otherwise recompile at every call.
+    """
     owner = getattr(compiled, "__self__", compiled)
     if isinstance(owner, fx._lazy_graph_module._LazyGraphModule):
         type(owner).force_recompile(owner)

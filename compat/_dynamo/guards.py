@@ -29,11 +29,11 @@ class GuardHistory:
 
     # By path: the values of a number, the shapes of a weight, or the hooks of a module.
     values: dict[str, set[Hashable]] = field(default_factory=dict)
-    # Those of them that have come since the function last ran steadily without a new trace.
+    # The guarded values that are new since the function last ran steadily without a new trace.
     recent_values: dict[str, set[Hashable]] = field(default_factory=dict)
-    # The calls since the latest trace, as far as they were of traces in which compat fixed a size.
+    # The number of calls since the latest trace. Only traces in which compat fixed a size count.
     calls: int = 0
-    # An earlier trace does not count against the recompile limit of every frame.
+    # An earlier trace was exempted from the recompile limit, or counts for one instance only.
     has_hidden_trace: bool = False
 
     def count_others(self, path: str, value: Hashable) -> int:

@@ -30,8 +30,8 @@ class _Inductor:
         self,
         gm: object,
         example_inputs: object,
-        mode: Any = None,
-        options: Any = None,
+        mode: str | None = None,
+        options: dict[str, object] | None = None,
         **keywords: Any,
     ) -> object:
         name_argument = [keywords.pop("name")] if "name" in keywords else []

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .aten import Operator
+from .dispatch import Keywords
 from .fakes import OperatorLog
 
 
@@ -17,7 +19,7 @@ class MetaLog(OperatorLog):
         super().__init__(given)
         self._results: dict[str, object] = {}
 
-    def run(self, func: Any, args: Any, kwargs: Any) -> object:
+    def run(self, func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
         if func.is_view or func._schema.is_mutable:
             return func(*args, **kwargs)
         key = repr((id(func), _geometry([*args, *kwargs.items()])))

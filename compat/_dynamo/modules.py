@@ -1,4 +1,4 @@
-"""The modules that Dynamo met in a frame, and what torch 2.3 made of each."""
+"""The modules that Dynamo traced in a frame, and how torch 2.3 treated each."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _hook_stores_of = operator.attrgetter(*HOOK_STORES)
 
 
 class Modules:
-    """Answers what torch 2.3 made of each module that Dynamo has met in a frame."""
+    """Tells how torch 2.3 treated each traced module: as one node, inlined or unspecialised."""
 
     def __init__(self, frame: Frame) -> None:
         tracked = frame.output.side_effects.id_to_variable if frame.output else {}
@@ -45,7 +45,7 @@ class Modules:
         return self._sources.get(id(module))
 
     def has_tensor(self, tensor: object) -> bool:
-        """Tell whether it is a buffer or an attribute of one of the modules."""
+        """Tell whether the tensor is a buffer or an attribute of one of the modules."""
         if self._tensor_ids is None:
             modules = {id(m): m for root in self._roots for m in root.modules()}.values()
             self._tensor_ids = {
@@ -76,13 +76,13 @@ class Modules:
         )
 
     def is_one_node(self, module: nn.Module) -> bool:
-        """Tell whether it is a layer, or a subclass of one that inherits `forward`."""
+        """Tell whether the module is a layer, or a subclass of one that inherits `forward`."""
         if _is_torch_class(module) or _is_sequence(module) or type(module) in self._inlined_classes:
             return self.is_layer(module)
         return self.has_torch_forward(module)
 
     def is_unspecialised(self, module: nn.Module) -> bool:
-        """Tell whether its tensors were inputs, as `is_dynamic_nn_module` decided."""
+        """Tell whether 2.3 passed the module's tensors as inputs (its `is_dynamic_nn_module`)."""
         attributes = static.instance_dict(module)
         forced = static.class_attribute(type(module), "torchdynamo_force_dynamic")
         is_hooked = has_hooks(module) or type(module) in self._inlined_classes
@@ -107,12 +107,12 @@ def _is_sequence(module: nn.Module) -> bool:
 
 
 def is_made_in_this_call(module: nn.Module) -> bool:
-    """Tell whether the compiled function has made it, ahead of a graph break."""
+    """Tell whether the compiled function itself created the module, before a graph break."""
     return bool(torch._dynamo.mutation_guard.GenerationTracker.check(module))
 
 
 def is_sharded(module: nn.Module | None) -> bool:
-    """Tell whether FSDP swaps its weights at every step, so that 2.3 too passed them."""
+    """Tell whether FSDP manages the module. torch 2.3 passed such weights as inputs too."""
     return bool(static.instance_dict(module).get("_is_fsdp_managed_module"))
 
 
@@ -175,7 +175,7 @@ def _call_without_modes(layer: nn.Module, /, *args: object, **kwargs: object) ->
 
 
 def caches_parametrizations(module: nn.Module) -> bool:
-    """Tell whether its weight is read through the cache of `parametrize.cached()`."""
+    """Tell whether the module reads its weight through the cache of `parametrize.cached()`."""
     return bool(parametrize._cache_enabled) and parametrize.is_parametrized(module)
 
 

@@ -72,7 +72,7 @@ _SPELLINGS: dict[str, Spelling] = {
     "operator.abs": _method("__abs__"),
     **{f".__{n}__": _function(getattr(operator, n)) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
 }
-# 2.3.1 had these functions, and never put one into a graph. So it was with the above.
+# torch 2.3.1 had these functions and those in the table above, but never put one into a graph.
 _NEVER_TRACED = {USAGE_LOG, "torch.ops.aten.sym_constrain_range_for_size.default"}
 _OWN_NAMESPACES = ("aten", "prims", "higher_order", "quantized", "_c10d_functional")
 _RMS_NORMS = ("torch.rms_norm", "torch.nn.functional.rms_norm")
@@ -174,7 +174,7 @@ def keywords_of(target: object) -> set[str]:
 
 
 def can_be_spelled_out(node: fx.Node) -> bool:
-    """Tell whether it is an RMS norm, or attention with the keyword `enable_gqa`."""
+    """Tell whether the node is an RMS norm, or attention with the keyword `enable_gqa`."""
     name = qualified_name(node)
     is_attention = name.endswith(".scaled_dot_product_attention") and name.startswith("torch.")
     return name in _RMS_NORMS or (is_attention and "enable_gqa" in node.kwargs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Sequence
 from operator import methodcaller
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
@@ -15,7 +15,11 @@ from .fakes import any_fake
 from .inputs import placeholders
 from .symbols import SymbolCopier, detached_like
 
-_READERS: dict[str, Callable[[Any], Callable[[Any], Any]]] = {
+if TYPE_CHECKING:
+    import sympy
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+_READERS: dict[str, Callable[[int | None], Callable[[Any], float]]] = {
     "VALUE": lambda axis: lambda number: number,
     "SIZE": lambda axis: methodcaller("size", axis),
     "STRIDE": lambda axis: methodcaller("stride", axis),
@@ -24,16 +28,16 @@ _READERS: dict[str, Callable[[Any], Callable[[Any], Any]]] = {
 
 
 class SymbolReader(NamedTuple):
-    """Where among Dynamo's arguments a symbol has its value, and how to read that."""
+    """The position of the argument that has a symbol's value, and a function that reads it."""
 
     position: int
-    read: Callable[[Any], Any]
+    read: Callable[[Any], float]
 
 
 class SavedInputs:
     """What Dynamo knows of a graph's inputs while it calls the backend. It holds no real tensor."""
 
-    def __init__(self, gm: fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, gm: fx.GraphModule, examples: Sequence[object]) -> None:
         context: Any = torch._guards.TracingContext.get()
         self.shape_env = context.fake_mode.shape_env
         nodes = placeholders(gm.graph)
@@ -42,7 +46,7 @@ class SavedInputs:
         # By position. DDP's splitter gives fake tensors in the place of real ones.
         self._symbolic_examples: dict[int, object] = {}
         self._contexts: dict[int, object] = {}
-        self.symbols: dict[Any, SymbolReader] = {}
+        self.symbols: dict[sympy.Symbol, SymbolReader] = {}
         for position, (fake, example) in enumerate(zip(self._fakes, examples, strict=True)):
             if isinstance(example, SYMBOLIC):
                 self._symbolic_examples[position] = example
@@ -58,10 +62,12 @@ class SavedInputs:
             if (symbol := float_symbol(fake)) is not None:
                 self.symbols[symbol] = SymbolReader(position, methodcaller("item"))
 
-    def symbol_values(self, args: Sequence[Any]) -> dict[Any, Any]:
+    def symbol_values(self, args: Sequence[object]) -> dict[sympy.Symbol, float]:
         return {symbol: read(args[position]) for symbol, (position, read) in self.symbols.items()}
 
-    def copy_symbols(self, args: Sequence[Any], fake_mode: Any) -> SymbolCopier:
+    def copy_symbols(
+        self, args: Sequence[object], fake_mode: FakeTensorMode | None
+    ) -> SymbolCopier:
         """Give the compilation under way the trace's symbols, with their values in `args`."""
         if any_fake(list(self._symbolic_examples.values())):
             fake_mode = torch._guards.TracingContext.get().fake_mode
@@ -102,7 +108,9 @@ class SavedInputs:
         return examples
 
 
-def _make_fake(node: fx.Node, tensor: torch.Tensor, fake_mode: Any, symbolic_context: Any) -> None:
+def _make_fake(
+    node: fx.Node, tensor: torch.Tensor, fake_mode: FakeTensorMode, symbolic_context: Any
+) -> None:
     """Give a placeholder the fake tensor that AOTAutograd will also make of the real one."""
     source = symbolic_context.tensor_source
     fake = fake_mode.from_tensor(tensor, source=source, symbolic_context=symbolic_context)

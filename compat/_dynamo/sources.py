@@ -14,7 +14,7 @@ from .._base import static
 from .._base.paths import AccessPath, item_path, local_path
 from .._base.static import MISSING, is_a
 
-# Dynamo's own account of where a value comes from. Other packages only hand it back.
+# A `torch._guards.Source`, which says where a value comes from. It is opaque outside `_dynamo`.
 Source: TypeAlias = Any
 
 # Sources that tell Dynamo how to guard or convert a value, and lead nowhere new.
@@ -40,11 +40,11 @@ _ATTRIBUTES = {
 
 
 class Location(NamedTuple):
-    """What a source leads to."""
+    """The access path and the live value of a source."""
 
     path: AccessPath | None = None
     value: Any = MISSING
-    # The way leads through a module.
+    # The access path goes through a module.
     is_owned: bool = False
     # The first and the last module on the way. Both are None if the frame is not at hand.
     outermost_module: nn.Module | None = None
@@ -91,7 +91,7 @@ class Locator:
         return SizeOrigin(self(source.base).path, source.prop.name, source.idx)
 
     def owner_source(self, source: Source) -> Source:
-        """Return the source of what keeps a weight or a layer for the user, or None.
+        """Return the source of the object that owns a weight or a layer, or None.
 
         That is the outermost module on the way, or else the nearest object such as an optimizer.
         """

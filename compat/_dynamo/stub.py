@@ -13,7 +13,7 @@ import threading
 import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -29,8 +29,11 @@ from .shared_state import SavedStreams, leave_call_uncounted
 from .symbols import guarded_symbols
 from .tracing import forget_tensors
 
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
 _MARKER = torch.empty(0, device="cpu")
-# Has the `request` of the stub that runs in this thread.
+# Its attribute `request` is the call of the stub that is running in this thread.
 _running = threading.local()
 
 
@@ -46,7 +49,7 @@ Renew = Callable[[fx.GraphModule, Sequence[int]], list[object]]
 
 
 class TraceSettings:
-    """What a stub takes over from the trace that it stands for. It holds nothing of the model."""
+    """The settings that a stub copies from the original trace. They hold nothing of the model."""
 
     def __init__(self, frame: Frame) -> None:
         self.backend_name = getattr(frame.output.compiler_fn, "__name__", "<unknown compiler_fn>")
@@ -73,7 +76,7 @@ class Stub:
 
     def select(
         self,
-        args: Sequence[Any],
+        args: Sequence[object],
         variables: Mapping[str, object],
         compile_: Callable[[Renew], Code | None] | None,
     ) -> Code | None:
@@ -105,7 +108,8 @@ class Stub:
             _running.request = outer_request
             state.restore()
         if request.fault is not None:
-            self._fault = copy.copy(request.fault)  # Without the traceback, which has the model.
+            # Keep only the text, because the traceback refers to the model.
+            self._fault = copy.copy(request.fault)
             raise request.fault
         if request.selected is not None:
             return self._codes[request.selected]
@@ -113,7 +117,13 @@ class Stub:
             torch._dynamo.eval_frame.reset_code(self._function.__code__)
         return None
 
-    def _compile(self, args: Any, compile_: Any, state: SavedStreams, fake_mode: Any) -> int:
+    def _compile(
+        self,
+        args: Sequence[object],
+        compile_: Any,
+        state: SavedStreams,
+        fake_mode: FakeTensorMode,
+    ) -> int:
         """Call the backend within Dynamo's compilation of the stub. Return the code's index."""
         output, context = (
             torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output,
@@ -145,9 +155,13 @@ class Stub:
         return len(self._codes) - 1
 
     def _renew(
-        self, args: Any, fake_mode: Any, gm: fx.GraphModule, positions: Sequence[int]
+        self,
+        args: Sequence[object],
+        fake_mode: FakeTensorMode,
+        gm: fx.GraphModule,
+        positions: Sequence[int],
     ) -> list[object]:
-        """Give the compilation the trace's symbols, and say where its guards find their values."""
+        """Copy the trace's symbols into this compilation, with sources for its guards to read."""
         output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
         copier = self._inputs.copy_symbols(args, fake_mode)
         for index, (symbol, value) in enumerate(self._inputs.symbol_values(args).items()):
@@ -167,7 +181,7 @@ class _Request:
     """One call of a stub."""
 
     # Takes the stub's fake mode, and returns the index of a new code.
-    compile: Callable[[Any], int]
+    compile: Callable[[FakeTensorMode], int]
     # The index of the code whose guards have held.
     selected: int | None = None
     # A failure of compat's during the compilation, which Dynamo would report as the backend's.

@@ -5,13 +5,16 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import sympy
 import torch
 from torch import fx
 
 from .examples import SYMBOLIC, storages
+
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 # The attributes in which a ShapeEnv keeps what it knows of its symbols. No release has them all.
 _VALUE_TABLES = ("var_to_val", "backed_var_to_val")
@@ -32,7 +35,7 @@ def detached_like(tensor: torch.Tensor, model: torch.Tensor) -> torch.Tensor:
         return alias if model.is_leaf else torch._C._functions.DelayedError("fake", 1)(alias)  # type: ignore[no-any-return]
 
 
-def guarded_symbols(old_env: Any, new_env: Any) -> set[Any]:
+def guarded_symbols(old_env: ShapeEnv, new_env: ShapeEnv) -> set[sympy.Symbol]:
     """Return the symbols on whose values the new ShapeEnv relies, and the old one did not."""
     symbols = {symbol for guard in new_env.guards for symbol in guard.expr.free_symbols}
     symbols |= {
@@ -49,7 +52,9 @@ class SymbolCopier:
     still hold. Only their values change, to those in `values`.
     """
 
-    def __init__(self, old_env: Any, fake_mode: Any, values: Mapping[Any, float]) -> None:
+    def __init__(
+        self, old_env: ShapeEnv, fake_mode: Any, values: Mapping[sympy.Symbol, float]
+    ) -> None:
         self._old_env, self._env, self.fake_mode = old_env, fake_mode.shape_env, fake_mode
         for name in vars(old_env).keys() & _TABLES:
             setattr(self._env, name, copy.copy(getattr(old_env, name)))
@@ -61,7 +66,7 @@ class SymbolCopier:
         self._tensors: dict[int, torch.Tensor] = {}
         self._storages: dict[object, torch.Tensor] = {}
 
-    def number(self, expression: Any, kind: type) -> Any:
+    def number(self, expression: sympy.Basic, kind: type) -> Any:
         """Return a symbolic int, float or bool for a sympy expression."""
         value = sympy.sympify(expression.xreplace(self._values))
         hint = None if value.free_symbols or value.has(_ragged_size_class()) else kind(value)
@@ -103,7 +108,7 @@ class SymbolCopier:
                 if "example_value" in node.meta:
                     node.meta["example_value"] = self.example(node.meta["example_value"])
 
-    def symbolic_context(self, old: Any, old_fake: Any, tensor: Any) -> Any:
+    def symbolic_context(self, old: Any, old_fake: torch.Tensor, tensor: torch.Tensor) -> Any:
         """Return a context with which a real tensor gets the symbols that `old_fake` has."""
         symbols = old.shape_env_to_source_to_symbol_cache.get(id(self._old_env), {})
         is_dynamic = any(getattr(value, "free_symbols", ()) for value in symbols.values())
@@ -117,7 +122,9 @@ class SymbolCopier:
             }
         return dataclasses.replace(old, **changes)
 
-    def _base_context(self, old: Any, old_base: Any, base: Any) -> Any:
+    def _base_context(
+        self, old: Any, old_base: torch.Tensor | None, base: torch.Tensor | None
+    ) -> Any:
         """Return the context for a view's base, whose shape no guard has compared with the old."""
         if base is None:
             return None
@@ -129,12 +136,14 @@ class SymbolCopier:
         return shapes.StatelessSymbolicContext([shapes.DimDynamic.STATIC] * base.dim())
 
 
-def _to_sympy(value: Any) -> Any:
+def _to_sympy(value: Any) -> sympy.Basic:
     if isinstance(value, torch.SymInt):
         return _ragged_size_class()(value.node.nested_int(), coeff=value.node.nested_int_coeff())
     return sympy.sympify(value)
 
 
-def _ragged_size_class() -> Any:
+def _ragged_size_class() -> type[sympy.Basic]:
     """Return the sympy class that stands for the ragged size of a jagged tensor."""
-    return torch.utils._sympy.singleton_int.SingletonInt
+    from torch.utils._sympy.singleton_int import SingletonInt
+
+    return SingletonInt

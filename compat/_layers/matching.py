@@ -22,7 +22,7 @@ from .._rewrite.layer_copies import tensors_of
 from .proof import Arguments, Proof, Prover, Weights
 from .regions import Region
 
-# How many ways of passing a region's inputs are tried where the walk has no answer.
+# The most argument lists that are tried for a layer whose call the walk did not see.
 MAX_GUESSES = 64
 _NEVER_CALLED = ("__init__", "__dict__", "__weakref__", "reset_parameters", "extra_repr")
 
@@ -33,7 +33,7 @@ class Unfoldable(Exception):
 
 @dataclass(frozen=True)
 class Operand:
-    """An argument that is no constant. Without a node, the walk does not know it."""
+    """A tensor or symbolic argument of a layer. `node` is None if the walk could not tell it."""
 
     node: fx.Node | None = None
     # The number of the call that passed it on, for a layer such as Identity.
@@ -86,7 +86,7 @@ class Matcher:
                 self._tensor_nodes[id(attribute_of(graph.owning_module, node.target))] = node
 
     def counterpart(self, node: fx.Node | None) -> fx.Node | None:
-        """Return this graph's node for one of the whole trace's, of which DDP may give a part."""
+        """Map a node of Dynamo's whole graph to this graph, which under DDP is only a part."""
         if node is None or node.graph is self._graph:
             return node
         example = id(example_of(node))
@@ -103,7 +103,8 @@ class Matcher:
         """Return the call's result with a node for each part that has one, or None."""
         try:
             _, proof = self._search(call.region, call)
-        except Exception:  # The walk goes on. Planning the layer meets this again, and reports it.
+        # The walk goes on. The pass for layers gets the same error later, and reports it.
+        except Exception:
             return None
         nodes = {indices: call.region.nodes[position] for position, indices in proof.parts.items()}
         return _with_values(proof.result, nodes)

@@ -24,7 +24,7 @@ from .._dynamo.fakes import NoFastPath, OperatorLog, faking
 from .._dynamo.meta_tensors import MetaLog, as_meta, fits_meta
 from .._rewrite.layer_copies import copy_layer, is_setting
 from .regions import Region
-from .replay import Replay, can_replay
+from .replay import Replay, Values, can_replay
 
 logger = logging.getLogger("compat.proof")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
@@ -92,7 +92,7 @@ class Prover:
             return None
 
     def _signature(self, region: Region, call: Arguments, weights: Weights) -> str:
-        """Return all that a proof rests on, so that one serves a model's repeated layers."""
+        """Return a cache key for the proof, so that a model's repeated layers share one."""
         numbers: dict[fx.Node, object] = {node: index for index, node in enumerate(region.nodes)}
         tensors: dict[int, int] = {}
 
@@ -128,12 +128,12 @@ class Prover:
         if not tensors:
             return None
         if attempt.on_meta:
-            context: Any = torch.no_grad()
+            context: contextlib.AbstractContextManager[None] = torch.no_grad()
         else:
             context = faking(next(iter(tensors.values())), region.autocasts)
         with context:
             aliases = {key: attempt.alias(tensor) for key, tensor in tensors.items()}
-            values: dict[fx.Node, Any] = {
+            values: Values = {
                 node: self._constants.get(node.name, aliases.get(id(example), example))
                 for node, example in examples.items()
             }
@@ -158,9 +158,7 @@ class Prover:
             return _prove_by_operators(forward, region, values, inputs, attempt)
 
 
-def _prove_by_replay(
-    forward: Callable[[], object], region: Region, values: dict[fx.Node, object]
-) -> Proof | None:
+def _prove_by_replay(forward: Callable[[], object], region: Region, values: Values) -> Proof | None:
     """Return a proof if the layer calls the nodes' functions, in order and with their arguments."""
     replay = Replay(region.nodes, values)
     with replay, _refusing():
@@ -174,7 +172,7 @@ def _prove_by_replay(
 def _prove_by_operators(
     forward: Callable[[], object],
     region: Region,
-    values: dict[fx.Node, object],
+    values: Values,
     inputs: list[torch.Tensor],
     attempt: _Attempt,
 ) -> Proof | None:
@@ -235,7 +233,7 @@ def _abridged(value: Any, depth: int) -> object:
     return [_abridged(item, depth - 1) for item in items]
 
 
-def _run(node: fx.Node, values: Mapping[fx.Node, Any]) -> object:
+def _run(node: fx.Node, values: Values) -> object:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     if isinstance(node.target, str):
         return getattr(args[0], node.target)(*args[1:], **kwargs)

@@ -76,7 +76,7 @@ def _calls(graph: fx.Graph) -> Iterator[tuple[fx.Node, Autocasts]]:
 
 
 def _serves_others(node: fx.Node, inside: set[fx.Node]) -> bool:
-    """Tell whether it works on the sizes of a layer's inputs, which later nodes may use."""
+    """Tell whether the node only computes with input sizes, so that later nodes may share it."""
     on_sizes = is_scalar(node) or operators.is_call_of(node, operators.ASSERT_SCALAR)
     return on_sizes and inside.isdisjoint(node.all_input_nodes)
 

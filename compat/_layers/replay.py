@@ -9,16 +9,22 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import fx
 
+from .._base.code import Code
 from .._dynamo.examples import example_of
 
-_QUERIES = (torch.Tensor.dim, torch.Tensor.size)
+_QUERIES: tuple[Code, ...] = (torch.Tensor.dim, torch.Tensor.size)
 _CONSTANTS = (type(None), bool, int, float, str, torch.dtype)
 _signature = functools.cache(inspect.signature)
+
+
+# The value of each node that has one so far.
+Values = dict[fx.Node, Any]
 
 
 class Mismatch(Exception):
@@ -28,13 +34,13 @@ class Mismatch(Exception):
 class Replay(torch.overrides.TorchFunctionMode):
     """A mode that answers calls from `nodes`. It adds each answer to `values`."""
 
-    def __init__(self, nodes: Sequence[fx.Node], values: dict[fx.Node, object]) -> None:
+    def __init__(self, nodes: Sequence[fx.Node], values: Values) -> None:
         super().__init__()
         self.pending, self._values = collections.deque(nodes), values
 
     def __torch_function__(
         self,
-        func: Callable[..., object],
+        func: Code,
         types: object,
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
@@ -62,9 +68,7 @@ def _function_of(node: fx.Node) -> object:
     return node.target
 
 
-def _bound(
-    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-) -> Sequence[object]:
+def _bound(func: Code, args: Sequence[object], kwargs: Mapping[str, object]) -> Sequence[object]:
     """Return a call's arguments in one order. torch's Python functions pass theirs on by name."""
     if not inspect.isfunction(func):
         return [args, list(kwargs.items())]

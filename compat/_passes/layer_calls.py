@@ -1,4 +1,4 @@
-"""Plan and insert one call of a layer. Both the pass for layers and that for identities do so."""
+"""Plan and insert one `call_module` node. The passes for layers and for identities share this."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class _Failure(NamedTuple):
 
 
 class CallPlanner:
-    """Plans calls of layers, has the graph hold those layers, and notes the ones that it cannot."""
+    """Plans `call_module` nodes, and collects the layers that have to stay inlined."""
 
     def __init__(self, analysis: Analysis, walked: WalkedFrame, decisions: Decisions) -> None:
         self._analysis, self._walked, self._decisions = analysis, walked, decisions

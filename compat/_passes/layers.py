@@ -121,7 +121,8 @@ def _fold(call: PlannedCall, editor: GraphEditor) -> nn.Module:
 def _mark_for_inductors_cache(layer_copy: nn.Module, inlined: list[fx.Node]) -> None:
     """Give the copy a digest of its nodes, since that cache knows a function in it only by name."""
     steps: object = [(qualified_name(node), node.args, node.kwargs) for node in inlined]
-    if any(map(is_opaque, inlined)):  # Nothing tells when such code changes, so nothing may match.
+    # A change to the user's code cannot be detected, so use a key that never hits the cache.
+    if any(map(is_opaque, inlined)):
         steps = uuid.uuid4()
     text = repr((vars(layer_copy).get("_compat_digest"), steps))
     vars(layer_copy)["_compat_digest"] = hashlib.sha256(text.encode()).hexdigest()[:16]

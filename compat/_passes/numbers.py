@@ -78,7 +78,7 @@ def _was_constant(integer: AnalysedInput) -> bool:
 
 
 def restart_if_worth_it(analysis: Analysis, options: Options) -> None:
-    """Have Dynamo trace again with constant floats, if passing them would be much of a call.
+    """Have Dynamo trace again with constant floats, if passing them dominates a call's cost.
 
     Dynamo then guards them. So a float that has had another value is left to the cache, and so is
     zero, whose sign no guard sees.

@@ -44,7 +44,8 @@ class TranslateOperators:
     def apply(self, editor: GraphEditor) -> None:
         for original in _translatable(editor.original.graph):
             node = editor.nodes[original.name]
-            if not is_erased(node) and node.target is original.target:  # Else it was in a layer.
+            # A missing node was folded into a layer.
+            if not is_erased(node) and node.target is original.target:
                 new_name = qualified_name(node)
                 editor.note_translation(new_name, _translate(node))
         for name, written in self.mirrored.items():
@@ -90,8 +91,8 @@ def _translate(node: fx.Node) -> str:
 
 
 def _is_dead(node: fx.Node) -> bool:
-    """Tell whether it is an unused usage log, or torch 2.5's unused question `is_nested`."""
-    is_question = node.target is getattr and node.args[1] == "is_nested"
+    """Tell whether the node is an unused `_log_api_usage_once`, or an unused `x.is_nested`."""
+    is_question = node.target is getattr and "is_nested" in node.args[1:2]
     return not node.users and (is_question or qualified_name(node) == operators.USAGE_LOG)
 
 

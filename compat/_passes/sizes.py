@@ -156,7 +156,7 @@ def _insert_read(tensor: fx.Node, read: Read, size: fx.Node, user: fx.Node) -> f
 
 
 def _with_meta(node: fx.Node, neighbour: fx.Node, example: object) -> fx.Node:
-    """Give a new node this example, and its neighbour's place in the code."""
+    """Give a new node this example value, and the stack trace of the node beside it."""
     inherited = neighbour.meta.keys() & ("stack_trace", "nn_module_stack")
     node.meta = {key: neighbour.meta[key] for key in inherited}
     node.meta.update(example_value=example, source_fn_stack=[(node.name, node.target)])
@@ -186,7 +186,7 @@ def _use_plain_python(node: fx.Node, editor: GraphEditor) -> None:
 
 
 def _takes_a_tuple(user: fx.Node) -> bool:
-    """Tell whether a tuple means a shape to this node. To `x.new`, for one, it means data."""
+    """Tell whether the node reads a tuple as a shape. `x.new`, for example, reads it as data."""
     name = qualified_name(user)
     is_torch = name.startswith((".", "torch.", "operator.")) and not isinstance(user.target, type)
     return user.op != "output" and is_torch and name not in (".new", ".numel")

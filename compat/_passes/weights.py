@@ -74,7 +74,7 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     for node in gm.graph.nodes:
         if node.op == "get_attr" and torch.is_tensor(tensor := attribute_of(gm, node.target)):
             candidates.append(_Candidate(id(tensor), node, source_of(gm, node.target)))
-    # What the walk did not see being used follows the rest, which leaves it at its first use.
+    # A weight whose load the walk did not see is placed at its first use.
     ranks: dict[Key, int] = {key: rank for rank, key in enumerate(loads)}
     by_load = sorted(candidates, key=lambda candidate: ranks.get(candidate.key, len(ranks)))
     attributes = []

@@ -40,7 +40,8 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
     expected = walked.walk.outputs
     placed = _placed(expected, traced)
     lost = [node for node in traced if node not in placed and _is_computed_tensor(node)]
-    if len(lost) == 1 and expected.count(None) == 1:  # It can only be the one without a node.
+    # One output is left, and so is one value whose node the walk does not know.
+    if len(lost) == 1 and expected.count(None) == 1:
         placed = _placed([lost[0] if output is None else output for output in expected], traced)
         lost = []
     positions = _permuted(names, [node.name for node in placed])
@@ -86,7 +87,7 @@ def _placed(walked_outputs: Sequence[Output], nodes: Sequence[fx.Node]) -> list[
 
 
 def _permuted(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
-    """Return the positions with which the wanted names follow each other in that order."""
+    """Return the permutation that puts the wanted outputs in order, and leaves the others."""
     first_positions = {name: position for position, name in reversed(list(enumerate(names)))}
     moved = [first_positions[name] for name in wanted]
     positions = list(range(len(names)))
@@ -96,6 +97,6 @@ def _permuted(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
 
 
 def _is_computed_tensor(output: fx.Node) -> bool:
-    """Tell whether it is a tensor that an operation has made, and no wrapped Python number."""
+    """Tell whether the output is a computed tensor, and not a wrapped Python number."""
     is_computed = output.op.startswith("call") and output.target is not torch.scalar_tensor
     return is_computed and isinstance(example_of(output), torch.Tensor)

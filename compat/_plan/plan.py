@@ -102,7 +102,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     renamed = {}
     if not RELEASE.is_reference and arrangement.basis != "native":
         renamed = placeholder_names(analysis.declaration, arrangement.inputs, options)
-    # Graphs with the same inputs may hold different weights, and then none of them says how.
+    # If the matching pins disagree on the weights, none of them decides the weights' order.
     pinned_weights = {pin.weights or () for pin in arrangement.pins}
     if len(pinned_weights) == 1 and any(pinned_weights) and OrderMembers.name not in failed:
         decisions.rewrites.append(OrderMembers(*pinned_weights))

@@ -1,1 +1,1 @@
-"""Recordings and reports of what backends receive. Only `watching` imports torch."""
+"""Recordings: their file format, comparing two of them, and pins."""

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 import torch
 
 from .._records import Received
+from .._reports.describing import SIZE_INPUT
 from ..errors import OptionError
-from .describing import SIZE_INPUT
 from .fields import FIELDS
 
 _KINDS = ("graphs", *(field.name for field in FIELDS if field.compare))

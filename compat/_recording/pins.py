@@ -30,7 +30,7 @@ def read_pins(pins: object) -> tuple[Received, ...]:
     for path in (path for item in given for path in _files(file.location(item))):
         recorded = [graph for graph in file.read(path).graphs if graph.stage == "dynamo"]
         graphs += recorded
-        # One file may have several orders for a subject, since namesakes look alike.
+        # One file may have several orders for a subject, if two functions have the same name.
         by_subject: dict[object, list[_Order]] = {}
         for order in (order for graph in recorded for order in _orders(graph)):
             by_subject.setdefault(order.subject, []).append(order)

@@ -10,7 +10,7 @@ import pkgutil
 import sys
 from typing import NoReturn
 
-from .._recording import report
+from .._reports import report
 from ..errors import CompatError
 from .names import ROWS, row_for
 

@@ -1,4 +1,4 @@
-"""The only way to a backend's code. It picks that code's arguments, and sorts its results."""
+"""Generate the closure that reorders Dynamo's arguments for the backend's code, and its results."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .editor import ModelState
 from .layout import Layout
 
 # Takes Dynamo's arguments as one tuple.
-Adapter = Callable[[Sequence[Any]], Any]
+Adapter = Callable[[Sequence[object]], object]
 # Python builds a longer call item by item, and `itemgetter` is then faster.
 MAX_SPELLED_OUT = 30
 
@@ -50,7 +50,7 @@ def checking_adapter(
     state: ModelState,
     checks: Sequence[Callable[[], bool]],
     code: Code | None,
-    find_code: Callable[[Sequence[Any]], Code | None],
+    find_code: Callable[[Sequence[object]], Code | None],
     otherwise: Adapter,
 ) -> Adapter:
     """Return an adapter that runs the backend's code for calls with these weights and floats.
@@ -97,7 +97,10 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
 
 
 def _generate(lines: list[str], layout: Layout, scope: dict[str, Any]) -> Code:
-    """Complete a function with the call of `compiled`. A general one is measurably slower."""
+    """Generate a function from these lines, ending in the call of `compiled`.
+
+    Generated code is measurably faster than a generic closure.
+    """
     picked = ", ".join(f"a[{position}]" for position in layout.positions)
     if len(layout.positions) > MAX_SPELLED_OUT:
         picked, scope["pick"] = "*pick(a)", operator.itemgetter(*layout.positions)

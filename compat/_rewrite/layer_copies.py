@@ -46,7 +46,7 @@ def copy_layer(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn
 
 
 def is_setting(value: Any) -> bool:
-    """Tell whether it is a container that is small enough to be copied and compared."""
+    """Tell whether the value is a container that is small enough to copy and compare."""
     return type(value) in _CONTAINERS and len(value) <= MAX_ITEMS
 
 

@@ -135,7 +135,7 @@ def _call_python_function(
     function = _read_function(walk, callee)
     if package != "torch" and package not in sys.stdlib_module_names:
         return _enter(walk, function, args, kwargs)
-    # Dynamo has its own account of much library code, so a dead end in it means little.
+    # Dynamo replaces much library code with its own versions, so a failure in it is no doubt.
     depth = len(walk.frames)
     try:
         return _enter(walk, function, args, kwargs)

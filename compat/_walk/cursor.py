@@ -36,7 +36,7 @@ def operation_name(target: object) -> str:
 
 
 class Cursor:
-    """Hands out each node once, to the operation of the walk that must have made it."""
+    """Matches each operation of the walk to the graph node that Dynamo made for it."""
 
     def __init__(self, graph: fx.Graph, regions: Iterable[Region] = ()) -> None:
         self.graph = graph

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .._base.code import Code
 from .._base.paths import IMPORTED, AccessPath, NumberKey
 from .._base.static import MISSING
 from . import attributes, protocols, rules
@@ -201,7 +202,7 @@ class Machine:
         target, key = rules.operands(self.walk, target, key)
         protocols.store_item(self.walk, target, key, value)
 
-    def do_operator(self, function: Any, count: int) -> None:
+    def do_operator(self, function: Code, count: int) -> None:
         given = self.take(count)
         for value in given:
             if isinstance(value, Loaded) and type(value.live) is int:
@@ -272,7 +273,7 @@ class Machine:
 
     # Calls
 
-    def do_builtin(self, function: Any, count: int) -> None:
+    def do_builtin(self, function: Code, count: int) -> None:
         self.stack.append(self.walk.call(self.walk.heap.load_realised(function), self.take(count)))
 
     def do_call(self, count: int, slots: int, has_keywords: bool) -> None:
@@ -320,7 +321,7 @@ class Machine:
             self.do_jump(target)
 
     def guess(self, target: int, on_data: bool) -> bool:
-        """Return whether to jump on an unknown condition. Dynamo took no arm that raises."""
+        """Return whether to jump on an unknown condition. A branch that raises is never chosen."""
         for arm, jumps in ((self.next, True), (target, False)):
             for op in self.ops[arm : arm + 100]:
                 if op.name == "raise":

@@ -95,7 +95,7 @@ def _is_updated_in_place(walk: Walk, holder: object) -> bool:
 
 
 def _parts(walk: Walk, values: Iterable[object]) -> Iterator[object]:
-    """Yield each value and all that was rebuilt with it, depth first. A tracked one was not."""
+    """Yield each value and its contents, depth first. Tracked objects are not entered."""
     pending, seen = list(values)[::-1], set()
     while pending:
         yield (value := pending.pop())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._base.code import Code
 from .._base.static import MISSING, class_attribute, inherits
 from . import attributes, rules, tensors
 from .state import Walk
@@ -50,7 +51,7 @@ def content(value: Value) -> Any:
     return value.content if isinstance(value, Object) and value.content is not MISSING else value
 
 
-def operate(walk: Walk, function: Any, *values: Value) -> Value:
+def operate(walk: Walk, function: Code, *values: Value) -> Value:
     """Apply a function of the `operator` module."""
     name: str = function.__name__.strip("_")
     plain = name[1:] if name[0] == "i" and name != "invert" else name
@@ -88,7 +89,7 @@ def operate(walk: Walk, function: Any, *values: Value) -> Value:
     return run_builtin(function, *map(content, values))
 
 
-def _item(walk: Walk, function: Any, container: Value, key: Value) -> Value:
+def _item(walk: Walk, function: Code, container: Value, key: Value) -> Value:
     try:
         return run_builtin(function, content(container), key)
     except Raised:

@@ -26,7 +26,7 @@ class Trace:
 
     frame: Frame
     inputs: Mapping[Key, fx.Node]
-    # The inputs that 2.3 had too, as far as Dynamo's own account tells.
+    # The inputs that torch 2.3 passed too, judging by their sources.
     movable: frozenset[Key]
     modules: Modules
     regions: list[Region]
@@ -41,7 +41,7 @@ class Doubt(NamedTuple):
     reason: str
     code: CodeType
     line: int
-    # So many values were realised before, and their order is certain.
+    # The number of values realised before the doubt arose. Their order is certain.
     certain_count: int
 
 

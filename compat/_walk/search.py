@@ -113,5 +113,5 @@ def _input_order(walk: Walk) -> list[Key]:
 
 
 def _distance_from_graph(walk: Walk) -> tuple[int, int, bool]:
-    """Return a key that is least for the attempt that explains the graph best."""
+    """Return a sort key, which is smallest for the attempt that matches the graph best."""
     return walk.cursor.mismatch, -len(_input_order(walk)), not walk.findings.is_complete

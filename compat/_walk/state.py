@@ -133,7 +133,8 @@ class Walk:
 
     def note_measured(self, key: Key) -> None:
         """Note that the code reads this tensor's size, or computes with this integer."""
-        if not self.is_near_break:  # Such a read has never been a cause for `strict=True` to raise.
+        # A read on the line of the graph break may come after the break, in the next graph.
+        if not self.is_near_break:
             self.findings.measured.add(key)
 
     def note_doubt(self, reason: str, certain_count: int | None = None) -> None:

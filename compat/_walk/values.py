@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 import torch
 from torch import fx
 
+from .._base.code import Code
 from .._base.paths import AccessPath
 from .._base.static import MISSING
 
@@ -169,7 +170,7 @@ Value: TypeAlias = (
 Keywords: TypeAlias = "dict[str, Value]"
 
 
-def run_builtin(function: Callable[..., Any], *args: object, **kwargs: object) -> Value:
+def run_builtin(function: Code, *args: object, **kwargs: object) -> Value:
     """Apply one of Python's own operations to the walk's values."""
     try:
         result: Value = function(*args, **kwargs)

@@ -16,7 +16,7 @@ from compat.backend import wrap
 @pytest.mark.skipif(TORCH != (2, 3), reason="only the reference knows")
 @pytest.mark.parametrize(
     ("facts", "file"),
-    [("aten", "_aot/reference.json"), ("names", "_recording/reference_names.json")],
+    [("aten", "_aot/reference.json"), ("names", "_reports/reference_names.json")],
 )
 def test_the_facts_are_the_references(facts, file):
     stored = json.loads((Path(compat.__file__).parent / file).read_text())

@@ -178,7 +178,7 @@ BAD = {
     "lists an input twice": lambda: TEXT.replace("L_y_", "L_x_").encode(),
     "same key twice": lambda: TEXT.replace('"version": 1', '"version": 1, "version": 1').encode(),
     "size limit": lambda: b" " * (recording_file.MAX_BYTES + 1),
-    "nesting limit": lambda: b"[" * 1_000_000,
+    "nesting limit": lambda: TEXT.replace('"version": 1', '"version": ' + "[" * 10**6).encode(),
 }
 
 

@@ -62,7 +62,7 @@ def _hasattr(walk: Walk, target: Value, name: Value) -> Value:
     if not isinstance(name, str):
         return UNKNOWN
     if isinstance(target, Object) and static.stored(target.live, name) is not MISSING:
-        return True  # Without realising it.
+        return True  # This does not realise the value.
     absent = Object(object)
     attribute = _getattr(walk, target, name, absent)
     return UNKNOWN if attribute is UNKNOWN else attribute is not absent

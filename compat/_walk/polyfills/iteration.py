@@ -133,5 +133,5 @@ def _repeat(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
 
 
 def _counted(walk: Walk, iterable: Value) -> Iterator[Value]:
-    """Yield the items, each at the cost of a step, so that an endless one ends the walk."""
+    """Yield the items and charge a step for each, so that an endless iterator stops the walk."""
     return (walk.count_step() or item for item in protocols.iterate(walk, iterable))  # type: ignore[func-returns-value]

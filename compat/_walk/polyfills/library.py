@@ -1,4 +1,4 @@
-"""Functions of torch and of the standard library for which Dynamo has an account of its own."""
+"""Polyfills for functions of torch and the standard library that Dynamo does not trace into."""
 
 from __future__ import annotations
 
