@@ -44,6 +44,7 @@ class Translation:
 TRANSLATIONS = (
     Translation(
         today="attention on other than four dimensions, in a fused kernel",
+        since=14,
         on_2_3="products and a softmax",
         condition="the tensors are not empty, and no transform or subclass wraps them",
         program="F.scaled_dot_product_attention(x, x, x)",
@@ -54,6 +55,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="no node for a `:` in an index",
+        since=9,
         on_2_3="`slice`",
         condition="the index is constant, and the tensor needs no gradient",
         program="x.detach()[:, None, :] * x",
@@ -63,6 +65,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`silu_backward`",
+        since=10,
         on_2_3="`sigmoid` and arithmetic",
         condition="always",
         program="F.silu(x)",
@@ -72,6 +75,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`mish_backward`",
+        since=10,
         on_2_3="`softplus`, `tanh`, `sigmoid` and arithmetic",
         condition="always",
         program="F.mish(x)",
@@ -81,6 +85,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`softshrink`",
+        since=16,
         on_2_3="`where` and arithmetic",
         condition="always",
         program="F.softshrink(x)",
@@ -90,6 +95,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`softshrink_backward`",
+        since=16,
         on_2_3="`where`",
         condition="always",
         program="F.softshrink(x)",
@@ -100,6 +106,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_embedding_bag_backward`",
+        since=5,
         on_2_3="`_embedding_bag_dense_backward`",
         condition="the gradient is dense",
         program="F.embedding_bag(index[None], w, mode='sum')",
@@ -110,6 +117,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`rrelu_with_noise_functional`",
+        since=6,
         on_2_3="`leaky_relu`",
         condition="the layer is in evaluation mode",
         program="F.rrelu(x)",
@@ -119,6 +127,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_assert_tensor_metadata`",
+        since=6,
         on_2_3="nothing",
         condition="always",
         program="(aten._assert_tensor_metadata(x, dtype=x.dtype), x + 1)[1]",
@@ -128,6 +137,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_unsafe_masked_index`",
+        since=5,
         on_2_3="torch's decomposition of it",
         condition="always",
         program="aten._unsafe_masked_index(w, (index > 0)[:, None], [index], 0)",
@@ -137,6 +147,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_unsafe_masked_index_put_accumulate`",
+        since=5,
         on_2_3="torch's decomposition of it",
         condition="always",
         program="aten._unsafe_masked_index(w, (index > 0)[:, None], [index], 0)",
@@ -155,6 +166,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="torch's decomposition of `embedding_dense_backward`",
+        since=13,
         on_2_3="`_unsafe_index_put`",
         condition="your table has the operator",
         program="F.embedding(index, w)",
@@ -164,6 +176,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="torch's decomposition of `eye`",
+        since=10,
         on_2_3="`where`",
         condition="your table has the operator",
         program="w * torch.eye(4)",
@@ -173,6 +186,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`as_strided` in the decomposition of `split_with_sizes`",
+        since=6,
         on_2_3="`slice`",
         condition="your table has the operator",
         program="x.split([1, 3], -1)[1].sin()",
@@ -191,6 +205,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`addcmul` in the decomposition of `native_group_norm_backward`",
+        since=14,
         on_2_3="`mul` and `add`",
         condition="your table has the operator",
         program="F.group_norm(x, 3, w[0, :3], w[1, :3])",
@@ -200,6 +215,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`expand` in the decomposition of `addmm`",
+        since=15,
         on_2_3="nothing",
         condition="your table has the operator",
         program="F.linear(x, w, w[0])",
@@ -209,6 +225,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`rsqrt` in the decomposition of `_native_batch_norm_legit`",
+        since=14,
         on_2_3="`sqrt` and `reciprocal`, in evaluation mode",
         condition="your table has the operator",
         program="F.batch_norm(x, torch.zeros(3), torch.ones(3))",
@@ -218,6 +235,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`exp` in the decomposition of `silu`",
+        since=11,
         on_2_3="`sigmoid` and `mul`",
         condition="your table has the operator",
         program="F.silu(x)",
@@ -228,6 +246,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_unsafe_view`, but for the reshaping of a copy",
+        since=6,
         on_2_3="`view`",
         condition="it is not returned together with a view of itself",
         program="(x @ w).sin()",
@@ -237,6 +256,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_safe_softmax`",
+        since=5,
         on_2_3="`_softmax`, and `masked_fill` if a row can be masked in full",
         condition="its size does not depend on data",
         program="aten._safe_softmax(x, -1)",
@@ -246,6 +266,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="attention's `where` on a boolean mask",
+        since=5,
         on_2_3="`logical_not`, `zeros_like` and `masked_fill`",
         condition="always",
         program="F.scaled_dot_product_attention(x, x, x, x[..., :3] > 0)",
@@ -255,6 +276,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`gt` and `lt` in the gradient of `clamp`",
+        since=14,
         on_2_3="`ge` and `le`, against the next float past the bound",
         condition="the tensor is float32 or float64, and the bound is a number other than zero",
         program="x.clamp(-0.5, 0.5)",
@@ -265,6 +287,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`new_zeros` in the gradient of `max`, `topk` and their like",
+        since=12,
         on_2_3="`zeros`",
         condition="always",
         program="x.topk(2).values",
@@ -274,6 +297,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`clamp` by a tensor in `cosine_similarity`",
+        since=11,
         on_2_3="`clamp` by a number",
         condition="the tensors are float32 or float64",
         program="F.cosine_similarity(x, x.sin())",
@@ -283,6 +307,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`alias` for an index that takes everything",
+        since=16,
         on_2_3="nothing",
         condition="it is not returned",
         program="x[:, :].sin()",
@@ -292,6 +317,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`slice` for a piece of a split, once the tensor has been changed in place",
+        since=15,
         on_2_3="`split`",
         condition="the pieces have fixed sizes, and none is empty",
         program="torch.mul(*(x * 2).relu_().chunk(2, -1))",
@@ -301,6 +327,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`auto_functionalized_v2`",
+        since=6,
         on_2_3="`auto_functionalized`",
         condition="no two written arguments share memory, and none comes in a list",
         program="(store(kept := torch.zeros(4, 4), w.detach()), kept * w)[1]",
@@ -310,6 +337,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_linalg_check_errors`, and its effect token among the inputs",
+        since=13,
         on_2_3="nothing. compat runs the check after the compiler's code",
         condition="a compiler gets the graph",
         program="torch.linalg.inv(w + 4 * torch.eye(4))",
@@ -318,6 +346,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_assert_async` in `one_hot` and `binary_cross_entropy`",
+        since=12,
         on_2_3="nothing. compat runs the check after the compiler's code",
         condition="a compiler gets the graph",
         program="F.one_hot(index, 4) * w",

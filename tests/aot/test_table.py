@@ -39,6 +39,7 @@ def lower(row):
     if row.replaces_inductors:
         requested = {op: inductors.decompositions[op] for op in asked}
     backend = aot.aot_autograd(fw_compiler=compiler, decompositions=requested)
+    torch.manual_seed(0)
     program = eval(f"lambda x, w, index: {row.program}", NAMES)
     x, w = torch.randn(2, 3, 4, requires_grad=True), torch.randn(4, 4, requires_grad=True)
     with compat.watch() as report:
