@@ -133,6 +133,11 @@ def test_a_function_that_fails(name, lowers, monkeypatch):
     check_survival(lowers)
 
 
+def test_a_stub_that_dynamo_cannot_trace(monkeypatch):
+    monkeypatch.setattr(private_functions()["stub._operation"], "__code__", moved.__code__)
+    check_survival(lowers=False)
+
+
 @pytest.mark.slow
 def test_importing_reads_no_private_name():
     """Every private module of torch's is emptied while compat is imported."""

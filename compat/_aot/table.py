@@ -256,6 +256,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_safe_softmax`",
+        cause="attention now gives zeros for a row that is masked in full",
         since=5,
         on_2_3="`_softmax`, and `masked_fill` if a row can be masked in full",
         condition="its size does not depend on data",
@@ -276,6 +277,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`gt` and `lt` in the gradient of `clamp`",
+        cause="the gradient at a bound is now zero",
         since=14,
         on_2_3="`ge` and `le`, against the next float past the bound",
         condition="the tensor is float32 or float64, and the bound is a number other than zero",
@@ -327,6 +329,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`auto_functionalized_v2`",
+        cause="`enable_auto_functionalized_v2` is now on by default",
         since=6,
         on_2_3="`auto_functionalized`",
         condition="no two written arguments share memory, and none comes in a list",
@@ -337,6 +340,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`_linalg_check_errors`, and its effect token among the inputs",
+        cause="it is now registered as having an effect",
         since=13,
         on_2_3="nothing. compat runs the check after the compiler's code",
         condition="a compiler gets the graph",

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 _MARKER = torch.empty(0, device="cpu")
 # Its attribute `request` is the call of the stub that is running in this thread.
 _running = threading.local()
+# Dynamo raises these if it cannot trace a function. A stub has no code of the user's to blame.
+_TRACING_ERRORS = ("TorchRuntimeError", "InternalTorchDynamoError")
 
 
 def _operation(marker: torch.Tensor) -> torch.Tensor:
@@ -104,6 +106,10 @@ class Stub:
             call_outside(
                 context(_with_full_guards(self._function)), _operation, _MARKER, symbols, *values
             )
+        except Exception as error:
+            if type(error).__name__ not in _TRACING_ERRORS or self.error is not None:
+                raise
+            request.fault = RuntimeError(f"Dynamo cannot trace compat's stub: {error}")
         finally:
             _running.request = outer_request
             state.restore()
