@@ -61,6 +61,8 @@ def has_effect(node: fx.Node) -> bool:
 
 def is_view(node: fx.Node) -> bool:
     """Tell whether the node's value shares memory with one of its operands."""
+    if getattr(node.target, "is_view", False):  # A rewrite may have replaced the operand's value.
+        return True
     return any(memory_of(node) & memory_of(operand) for operand in node.all_input_nodes)
 
 
