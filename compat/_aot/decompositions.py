@@ -74,15 +74,19 @@ def group_norm(
     variance, mean = torch.var_mean(grouped, (2, 3), correction=0, keepdim=True)
     inverse_deviation = torch.rsqrt(variance + eps)
     result = ((grouped - mean) * inverse_deviation).view(x.shape)
-    per_channel = (None, slice(None), *[None] * (x.dim() - 2))
     if weight is not None:
-        result = result * weight[per_channel]
+        result = result * _per_channel(weight, x.dim())
     if bias is not None:
-        result = result + bias[per_channel]
+        result = result + _per_channel(bias, x.dim())
     # With half-precision inputs and single-precision weights, the kernel's statistics are single.
     dtype = next((tensor.dtype for tensor in (weight, bias) if tensor is not None), x.dtype)
     statistics = [value.to(dtype).squeeze((2, 3)) for value in (mean, inverse_deviation)]
     return result.to(x.dtype).contiguous(memory_format=layout), *statistics
+
+
+def _per_channel(vector: Tensor, rank: int) -> Tensor:
+    """Return the vector as the second axis of a tensor with this many axes."""
+    return functools.reduce(torch.unsqueeze, (0, *range(2, rank)), vector)
 
 
 def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:

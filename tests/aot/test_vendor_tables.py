@@ -49,6 +49,7 @@ def test_a_translated_program_calls_no_module():
     assert calls(gm) == [aten.tanh.default]
 
 
+@pytest.mark.skipif((2, 3) < TORCH < (2, 10), reason="torch's make_fx decomposes it")
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @pytest.mark.parametrize("trace", [aot.make_fx, lambda f: lambda x: aot.translate(make_fx(f)(x))])
 def test_upsampling_stays_whole(trace, mode):
