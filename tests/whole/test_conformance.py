@@ -26,7 +26,7 @@ KNOWN = [
     ("effects/functions_in_turn", 4, 99, "body"),
     ("effects/functions_in_turn", 11, 11, "operators"),
     ("effects/two_results", 4, 99, "body"),
-    ("ordinary/loss_with_a_weight", 4, 99, "names"),
+    ("ordinary/loss_with_a_weight", 5, 99, "names"),
     ("stores-0-40/stores_26", 5, 99, "body outputs"),
     ("layers/parameters_listed", 7, 99, "body"),
     ("layers/recurrent_cells", 5, 5, "body layers names operators weights"),
