@@ -283,6 +283,9 @@ def faults(program):
         return None
     ours = wrong_parts(program, make_backend(program, is_compat=True), expected)
     torchs = wrong_parts(program, make_backend(program, is_compat=False), expected) if ours else {}
+    if ours and program.edits_result:  # By refusing the edit, torch may hide a fault of its own.
+        plain = dataclasses.replace(program, edits_result=False)
+        torchs |= wrong_parts(plain, make_backend(plain, is_compat=False), observe(plain, None))
     if "values" in torchs:  # torch's forward pass is another, as when it drops an unused draw.
         return {part: ours[part] for part in ["raises"] if part in ours and part not in torchs}
     return {part: text for part, text in ours.items() if part not in torchs}

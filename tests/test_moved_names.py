@@ -93,7 +93,9 @@ def check_survival(lowers):
     counts, messages = train_two_models(lowers)
     assert set(counts) <= {2}  # The backend never gets other inputs than on torch 2.3.
     assert messages or len(counts) >= 3
-    assert len(messages) <= 1, messages
+    # A second warning comes only if a later graph loses more, and must leave the backend.
+    leaving = [message for message in messages if "might bind by position" in message]
+    assert len(leaving) <= 1 and len(messages) - len(leaving) <= 1, messages
     assert all(torch.__version__.partition("+")[0][:4] in message for message in messages), messages
 
 

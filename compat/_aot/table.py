@@ -196,7 +196,7 @@ TRANSLATIONS = (
     ),
     Translation(
         today="`as_strided` in the decomposition of `native_group_norm`",
-        since=6,
+        since=8,
         on_2_3="`sub` and `mul`",
         condition="your table has the operator",
         program="F.group_norm(x, 3, w[0, :3], w[1, :3])",

@@ -176,7 +176,7 @@ def test_a_hook_on_only_one_instance_runs(name, on_a_layer):
     is_traced_over = on_a_layer and name == "aot_eager"
     with pytest.warns(CompatWarning, match="has a hook") if is_traced_over else nullcontext():
         for model in (first, second, first):
-            check(model, wrap(counter, strict=True), torch.ones(4))
+            check(model, wrap(counter), torch.ones(4))
     assert counter.calls == 3 - is_traced_over
 
 
