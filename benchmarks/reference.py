@@ -37,8 +37,8 @@ def without_module_guards(backend):
     calling(Stack(100), backend, options=skip and {"guard_filter_fn": skip})
 
 
-def cheapest(backend):
-    """The way that docs/cost.md describes. torch 2.3.1 needs nothing for it."""
+def with_installed_weights(backend):
+    """Dynamo keeps the weights in its graph, as torch 2.3.1 did without a setting."""
     settings = {"install_free_tensors": True}
     with torch._dynamo.config.patch(settings if hasattr(torch._dynamo.config, *settings) else {}):
         without_module_guards(backend)
@@ -62,7 +62,7 @@ CASES = {
     ),
     "call, 200 weights": (lambda backend: calling(Stack(100), backend), 200),
     "call, 200 weights, no module guards": (without_module_guards, 200),
-    "call, 200 weights, the cheap call": (cheapest, 200),
+    "call, 200 weights, installed": (with_installed_weights, 200),
     "compile, 12 instances of 20 layers": (twelve_instances, 3),
 }
 
