@@ -2,7 +2,7 @@
 
     python benchmarks/redirect.py openvino openvino.torch
 
-Each import is in a new process, after torch and `compat.backend`, which both sides need.
+Each import is in a new process, after Dynamo and `compat.backend`, which both sides need.
 """
 
 import subprocess
@@ -11,7 +11,7 @@ import sys
 from overhead import alternate
 
 SCRIPT = """
-import time, torch, compat, compat.backend
+import time, torch._dynamo, compat, compat.backend
 start = time.perf_counter()
 if {redirects}:
     compat.redirect_imports({package!r})
