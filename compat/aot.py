@@ -252,7 +252,7 @@ def compile_fx(
     }
     if inner_compile is not None:
         keywords["inner_compile"] = inductor.with_old_keywords(inner_compile)
-    code: Code = inductor.torch_function("compile_fx")(model_, example_inputs_, **keywords)
+    code: Code = torch_function("compile_fx")(model_, example_inputs_, **keywords)
     return code
 
 
@@ -262,6 +262,6 @@ def compile_fx_inner(
     """Compile an ATen graph with inductor. It takes 2.3's keywords, such as `num_fixed`."""
     positional = "cudagraphs", "num_fixed", "is_backward", "graph_id", "cpp_wrapper", "aot_mode"
     keywords = dict(zip(positional[: len(args)], args, strict=True)) | kwargs
-    compile_ = inductor.torch_function("compile_fx_inner")
+    compile_ = torch_function("compile_fx_inner")
     code: Code = compile_(gm, example_inputs, **inductor.as_new_keywords(keywords))
     return code

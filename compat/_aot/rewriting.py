@@ -15,7 +15,8 @@ from .._base.code import Code
 from .._dynamo import aten
 from .._dynamo.aten import value_of
 from .._dynamo.examples import expression, hint
-from .._dynamo.graphs import is_erased
+from .._dynamo.graphs import is_erased, output_node
+from .._dynamo.inputs import placeholders
 
 _ABOUT_THE_VALUE = ("val", "tensor_meta", "unbacked_bindings", "desc", "eager_input_vals")
 
@@ -92,11 +93,10 @@ def inline(node: fx.Node, function: Code, context: Context, checks_layout: bool 
     traced.eliminate_dead_code()
     if any(new.op == "get_attr" or new.target is function for new in traced.nodes):
         return Outcome.KEPT
-    returned: Any = next(iter(reversed(traced.nodes))).args[0]
+    returned: Any = output_node(traced).args[0]
     if checks_layout and _layout(fx.map_arg(returned, value_of)) != _layout(value_of(node)):
         return Outcome.KEPT
-    inputs = [new for new in traced.nodes if new.op == "placeholder"]
-    copies = dict(zip(inputs, node.all_input_nodes, strict=True))
+    copies = dict(zip(placeholders(traced), node.all_input_nodes, strict=True))
     with node.graph.inserting_before(node):
         result: Any = node.graph.graph_copy(traced, copies)
     for new, copy in copies.items():

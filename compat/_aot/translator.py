@@ -142,10 +142,9 @@ class Translator:
         name = aten.name_of(target)
         if name == "_scaled_dot_product_flash_attention_for_cpu.default":
             attention.decompose_padded_kernel(node, context)
-        elif name not in reference.PYTHON_COMPOSITES:
-            is_composite = reference.is_new(target) and aten.is_composite(target)
+        elif name not in reference.PYTHON_COMPOSITES and reference.is_new(target):
             is_default = target in self.tracing_table and target not in self._requested
-            if is_composite or (is_default and reference.is_new(target)):
+            if aten.is_composite(target) or is_default:
                 inline(node, target, context, checks_layout=False)
 
     def split_off_checks(self, gm: fx.GraphModule) -> checks.Checks:
@@ -154,9 +153,7 @@ class Translator:
         found = [node for node in gm.graph.nodes if aten.name_of(node.target) in rows]
         for node in filter(checks.is_check, found):
             self._count(rows[aten.name_of(node.target)], display_name(node), Outcome.DONE)
-        return (
-            checks.split_off(gm) if found else checks.Checks(gm, len(graphs.outputs_of(gm.graph)))
-        )
+        return checks.split_off(gm)
 
 
 def _is_on_device(row: Translation, values: Iterable[object]) -> bool:

@@ -38,7 +38,6 @@ class GraphFacts:
     differentiated_weights: Sequence[int]
     # It overwrites an input that is no weight, or calls code whose effects it does not show.
     has_other_effects: bool
-    writes_inputs: bool
     # It has an operator that cannot run while a trial watches.
     bars_trial: bool
 
@@ -54,7 +53,6 @@ class GraphFacts:
             sorted(written & weights),
             [position for position in weights if id(examples[position]) in leaves],
             bool(written - weights) or has_hidden_effects(gm),
-            bool(written),
             needs_own_dispatch(gm),
         )
 
@@ -94,7 +92,7 @@ class CopyWatch:
         facts, is_first = self._facts, not self._calls
         # A backend may compile in its first call, which a trial must not disturb. But a call with
         # effects cannot be repeated, so its code must be known before the weights can change.
-        has_effects = facts.has_other_effects or facts.writes_inputs
+        has_effects = facts.has_other_effects or bool(facts.written_weights)
         trial = None
         if not self._is_decided and (has_effects or not is_first):
             trial = Trial([*args, *self._held])

@@ -26,6 +26,8 @@ MODULE_OF = {
     "core_aten_decompositions": "torch._decomp",
     "get_decompositions": "torch._decomp",
     "make_fx": "torch.fx.experimental.proxy_tensor",
+    "compile_fx": "torch._inductor.compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx",
 }
 # The settings that only this torch's partitioners follow, each with the value that turns it off.
 _LATER_SETTINGS = {

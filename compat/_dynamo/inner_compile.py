@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import fx
 
 from .._base.code import Code
-from .graphs import outputs_of
+from .graphs import output_node, outputs_of
 from .release import RELEASE
 
 # The keywords that 2.3 passed and that this torch still knows.
@@ -24,12 +23,6 @@ _KEPT = (
 )
 # What this torch has passed to the `inner_compile` that is running.
 _given = contextvars.ContextVar[Mapping[str, Any]]("compat inner_compile")
-
-
-def torch_function(name: str) -> Code:
-    """Return torch's `compile_fx` or `compile_fx_inner`."""
-    function: Code = getattr(importlib.import_module("torch._inductor.compile_fx"), name)
-    return function
 
 
 def with_old_keywords(inner_compile: Code) -> Code:
@@ -74,5 +67,5 @@ def _count_leading(indices: Sequence[int]) -> int:
 def _visible_outputs(gm: fx.GraphModule, given: Mapping[str, Any]) -> list[str]:
     if "user_visible_outputs" in given:
         return list(given["user_visible_outputs"] or ())
-    outputs, meta = outputs_of(gm.graph), next(iter(reversed(gm.graph.nodes))).meta
+    outputs, meta = outputs_of(gm.graph), output_node(gm.graph).meta
     return [str(outputs[index]) for index in meta.get("user_visible_output_idxs", ())]

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from aot_programs import UsesSnapshot
 from functorch import compile as functorch
 from support import TORCH, since
 from torch import nn
@@ -118,17 +119,6 @@ def test_softshrink_has_eagers_gradient_at_nan():
 
 
 # Faults that torch 2.3.1 had too
-
-
-class UsesSnapshot(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, scale):
-        ctx.save_for_backward(scale.clone())
-        return x * scale
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0], None
 
 
 @pytest.mark.parametrize("keep", [False, True])
