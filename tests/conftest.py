@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -21,6 +22,9 @@ def fresh_dynamo():
     torch._dynamo.reset()
     # 2.3 would go on tracing through every class that an earlier test had hooked.
     torch._dynamo.mutation_guard.GenerationTracker.dynamic_classes.clear()
+    # Many tests run full collections, which need not visit what torch and earlier tests have made.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from ..errors import CompatError
 from . import collecting, hooks, uncompiled
 from .copies import CopyWatch
 from .limits import Limits
+from .lookups import lookup_check
 from .model import UNKNOWN_WEIGHTS, Model, identities, is_temporary
 from .specialisation import Key, Specialisation, Store
 from .trace import SharedTrace
@@ -225,7 +226,7 @@ class SpecialisationCache:
                 ways = [model.locate.steps(source) for source in self._layout.attributes.values()]
                 if None in ways:
                     return
-                checks.append(adapter.lookup_check([step for way in ways for step in way or ()]))
+                checks.append(lookup_check([step for way in ways for step in way or ()]))
             if self._layout.layers or specialisation.key.demoted or self._layout.attributes:
                 checks.append(specialisation.hook_monitor.has_changed)
             if specialisation.copy_watch and specialisation.copy_watch.has_changed:

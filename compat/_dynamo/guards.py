@@ -135,3 +135,8 @@ def _run_with_guards(function: Callable[[object, object], None]) -> None:
     """Have Dynamo call the function while it builds the trace's guards, after the backend."""
     guard = torch._dynamo.source.GlobalStateSource().make_guard(function)
     torch._dynamo.guards.install_guard(guard)
+
+
+def dict_version_reader() -> Callable[[object], int]:
+    """Return Dynamo's function for a dictionary's version, which changes at every write."""
+    return torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined, no-any-return]

@@ -62,6 +62,9 @@ class Step(NamedTuple):
     container: object
     key: object
     value: object
+    # The container is a dictionary, such as a module's `_parameters`, but no object's `__dict__`.
+    # Python may assign to an attribute without giving the latter a new version.
+    is_versioned: bool
 
 
 class SizeOrigin(NamedTuple):
@@ -118,7 +121,9 @@ class Locator:
                 container = holder if is_item else _store_with(holder, key)
                 if type(key) not in (str, int) or container is None:
                     return None
-                steps.append(Step(container, key, value))
+                is_attribute = container is static.instance_dict(holder)
+                is_versioned = isinstance(container, dict) and not is_attribute
+                steps.append(Step(container, key, value, is_versioned))
             source = base
         return steps
 

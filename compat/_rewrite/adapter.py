@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .._base.code import Code
 from .._dynamo import aot_compile, graphs
-from .._dynamo.sources import Step
 from .editor import ModelState
 from .layout import Layout
 
@@ -78,22 +77,6 @@ def checking_adapter(
         differences.append("(compiled := find_code(a)) is None")
     lines = ["def reorder(a):", f"    if {' or '.join(differences) or False}: return otherwise(a)"]
     return _generate(lines, layout, scope)
-
-
-def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
-    """Return a function that tells whether one of these lookups now gives another value."""
-    scope: dict[str, Any] = {}
-    differences = []
-    for number, step in enumerate({(id(s.container), s.key): s for s in steps}.values()):
-        scope |= {f"container{number}": step.container, f"key{number}": step.key}
-        scope[f"value{number}"] = step.value
-        differences.append(f"container{number}[key{number}] is not value{number}")
-    source = f"""def has_changed():
-    try: return {" or ".join(differences) or False}
-    except LookupError: return True"""
-    exec(compile(source, "<compat adapter>", "exec"), scope)
-    has_changed: Callable[[], bool] = scope.pop("has_changed")
-    return has_changed
 
 
 def _generate(lines: list[str], layout: Layout, scope: dict[str, Any]) -> Code:
