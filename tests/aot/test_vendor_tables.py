@@ -24,10 +24,13 @@ PROBES = [
 ]
 # A graph that is only returned keeps its check of values.
 CHECK = {"_assert_async.msg", "all.default", "bitwise_and.Tensor", "ge.Scalar", "le.Scalar"}
+MAKE_FX_DECOMPOSES_UPSAMPLING = (2, 3) < TORCH < (2, 10)
 
 
 @pytest.mark.parametrize("key", PROBES)
 def test_a_vendors_list_leads_to_the_references_operators(key):
+    if MAKE_FX_DECOMPOSES_UPSAMPLING and key.endswith("/nearest/make_fx"):
+        pytest.skip("torch's make_fx decomposes it")
     new = set(vendor_tables.operators(*key.split("/"))) - set(RECORDED[key].split())
     assert new <= (CHECK if key == "turbine/binary_cross_entropy/make_fx" else set())
 
@@ -49,7 +52,7 @@ def test_a_translated_program_calls_no_module():
     assert calls(gm) == [aten.tanh.default]
 
 
-@pytest.mark.skipif((2, 3) < TORCH < (2, 10), reason="torch's make_fx decomposes it")
+@pytest.mark.skipif(MAKE_FX_DECOMPOSES_UPSAMPLING, reason="torch's make_fx decomposes it")
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
 @pytest.mark.parametrize("trace", [aot.make_fx, lambda f: lambda x: aot.translate(make_fx(f)(x))])
 def test_upsampling_stays_whole(trace, mode):
@@ -127,4 +130,6 @@ def test_an_inner_compiler_gets_and_passes_on_the_old_keywords():
         torch.testing.assert_close(
             *(torch.autograd.grad(r.sum(), model[0].weight) for r in results)
         )
-    assert (seen[0][:2], seen[1][1:]) == ((2, False), (True, 0))
+    # On these releases, inductor counts no weight of a graph module as static.
+    fixed = 0 if TORCH in ((2, 5), (2, 6)) else 2
+    assert (seen[0][:2], seen[1][1:]) == ((fixed, False), (True, 0))
