@@ -105,9 +105,8 @@ class Limits:
                 if history.replacements[part] and history.specialisations > MAX_SPECIALISATIONS:
                     demoted.add(part)
                     problems.setdefault("float", self._too_many_values(str(part)))
-            elif (
-                part in self._layout.attributes
-            ):  # Dynamo does not pass it, so it cannot be an input.
+            elif part in self._layout.attributes:
+                # Dynamo does not pass it, so it cannot be an input.
                 if history.replacements[part] >= MAX_REPLACEMENTS:
                     problems["updates"] = _ATTRIBUTE_REPLACED
             elif len(model.state.layers) < len(self._layout.layers):

@@ -50,9 +50,8 @@ class SavedInputs:
         for position, (fake, example) in enumerate(zip(self._fakes, examples, strict=True)):
             if isinstance(example, SYMBOLIC):
                 self._symbolic_examples[position] = example
-            elif (
-                type(example) is torch._subclasses.FakeTensor
-            ):  # Its `grad_fn` would lead to the traced weights.
+            elif type(example) is torch._subclasses.FakeTensor:
+                # Its `grad_fn` would lead to the traced weights.
                 self._symbolic_examples[position] = detached_like(example, example)
             elif isinstance(example, torch.Tensor) and example in context.tensor_to_context:
                 self._contexts[position] = context.tensor_to_context[example]

@@ -63,9 +63,8 @@ def _regions(walked: WalkedFrame, analysis: Analysis) -> Iterator[tuple[Region, 
         region = by_last_node.get(walked.matcher.counterpart(call.region.nodes[-1]))
         if region and region.layer is call.region.layer:
             seen[region] = call
-        elif (
-            call.is_method and analysis.is_whole
-        ):  # Dynamo does not tag the nodes of `layer.forward(x)`.
+        elif call.is_method and analysis.is_whole:
+            # Dynamo does not tag the nodes of `layer.forward(x)`.
             yield call.region, call
     yield from ((region, seen.get(region)) for region in regions)
 

@@ -53,9 +53,8 @@ def attribute(walk: Walk, tensor: Tensor, name: str) -> Value:
             return rules.load_global_or_attribute(walk, walk.heap.load(live, path, origin.is_owned))
     cls = type(origin.live) if origin else torch.Tensor
     entry = static.class_attribute(cls, name)
-    if (
-        entry is static.MISSING and tensor.node and walk.cursor.has_call(name, tensor.node)
-    ):  # A method of NumPy's.
+    if entry is static.MISSING and tensor.node and walk.cursor.has_call(name, tensor.node):
+        # A method of NumPy's.
         return Bound(NativeMethod(name), (tensor,))
     if entry is static.MISSING:
         if origin and static.inherits(cls, torch.Tensor):

@@ -30,6 +30,7 @@ CHANGES = {
     "weight": lambda net: setattr(net.layers[0], "weight", nn.Parameter(torch.rand(4, 4))),
     "own weight": lambda net: setattr(net, "gain", nn.Parameter(torch.rand(4))),
     "layer": lambda net: net.layers.__setitem__(2, nn.Linear(4, 4)),
+    "dictionary": lambda net: setattr(net.layers[0], "_parameters", nn.Linear(4, 4)._parameters),
     "checkpoint": lambda net: net.load_state_dict(Net().state_dict(), assign=True),
     "in place": lambda net: net.gain.data.mul_(2),
 }
@@ -51,6 +52,15 @@ def test_each_call_runs_with_its_own_weights(name, weights, skips_guards):
             change(first)
         check(first, backend, X)
     assert counter.calls == 8 + 18 * len(CHANGES)
+
+
+def test_a_weight_that_is_swapped_and_put_back_needs_no_compilation():
+    counter, net = Counter(), Net()
+    backend, own, other = wrap(counter), net.gain, nn.Parameter(torch.rand(4))
+    for weight in (own, own, own, other, other, own, own, other, own):
+        net.gain = weight
+        check(net, backend, X)
+    assert (counter.compiles, counter.calls) == (2, 9)
 
 
 def test_a_further_model_is_freed():
