@@ -70,7 +70,8 @@ class BackendCall:
         report = watching.announce(self.function, gm, layout, state)
         if layout.keeps_graph:
             UNCHANGED_GRAPHS[gm] = list(layout.inputs.values())
-        contents = _Contents.of(gm) if state.weights and self.options.watch_weights else None
+        has_weights = bool(state.weights) or layout.keeps_weights
+        contents = _Contents.of(gm) if has_weights and self.options.watch_weights else None
         sizes = SizeWatch() if layout.is_dynamic and tracing.is_compiling() else None
         running = _Running(self, tracing.current_context() if self.options.isolate else None)
         with contextlib.ExitStack() as stack:

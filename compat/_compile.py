@@ -163,7 +163,7 @@ class Compiler:
         compiled = call(rebuilt.gm, picked, layout, model.state)
         if is_called_by_dynamo:
             tracing.free_tensors(call.backend)
-        needs_cache = layout.holds_model or compiled.has_baked_sizes
+        needs_cache = layout.holds_model or compiled.has_baked_sizes or compiled.may_copy
         if needs_cache and prepared.finder and prepared.settings and inputs:
             takes_floats = tracing.has_used_aot_autograd()
             trace = SharedTrace(
@@ -206,7 +206,8 @@ class Compiler:
             if frame and graphs.unguarded_tensors(gm):
                 raise CompatError(UNKNOWN_WEIGHTS)
             return prepared, rebuilt, model, problems
-        if plan.layout.holds_model or (plan.layout.is_dynamic and not plan.layout.keeps_graph):
+        has_model = plan.layout.holds_model or plan.layout.keeps_weights
+        if has_model or (plan.layout.is_dynamic and not plan.layout.keeps_graph):
             finder = ModelFinder(plan.layout, analysis.locate, frame.code)
             prepared = prepared._replace(finder=finder, settings=stub.TraceSettings(frame))
             model = finder.traced_model(plan.state, analysis.locate)

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 from . import aot, redirect_imports, testing, watch
 from ._base.code import Code
+from ._dynamo.release import RELEASE
 from .backend import wrap
 
 
@@ -164,3 +165,5 @@ FEATURES: dict[str, Callable[[], None]] = {
     "watch, record and verify": _recordings,
     "redirect_imports": _redirected_imports,
 }
+if RELEASE.is_reference:  # There compat passes the backend's code on as it is.
+    del FEATURES["updates of copied weights"]

@@ -30,3 +30,7 @@ def fresh_dynamo():
 @pytest.fixture
 def spy():
     return Spy()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()

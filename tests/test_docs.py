@@ -42,7 +42,7 @@ def test_the_changelog_has_this_version():
 def test_the_self_check_passes_outside_the_checkout(tmp_path):
     title, matmul, model, features, verdict = python("-m", "compat", cwd=tmp_path).split("\n\n")
     assert " on torch 2." in title
-    assert features.count(" works") == 10
+    assert features.count(" works") == (9 if TORCH == (2, 3) else 10)
     assert matmul.endswith("with the shim:    forward(self, L_x_, L_y_)")
     without, with_shim = (line.partition(":")[2].strip() for line in model.splitlines()[1:])
     assert with_shim == "forward(self, L_gate_, L_x_, L_y_), layers L__self___fc"

@@ -22,6 +22,7 @@ from .._rewrite.rebuild import Rebuilt, rebuild
 from ..errors import CompatError
 from . import collecting, hooks, uncompiled
 from .copies import CopyWatch
+from .facts import GraphFacts
 from .limits import Limits
 from .lookups import lookup_check
 from .model import UNKNOWN_WEIGHTS, Model, identities, is_temporary
@@ -47,7 +48,7 @@ class SpecialisationCache:
         `values` are those of the trace's symbols in the traced call.
         """
         first = self._add(model)
-        code = self._adopt(first, rebuilt, compiled)
+        code = self._adopt(first, model, rebuilt, compiled)
         first.codes[tuple(values) if compiled.has_baked_sizes else ()] = code
         self._first = weakref.ref(first)
         fast_path, run = self._store.fast_paths.get, self._run
@@ -133,9 +134,11 @@ class SpecialisationCache:
         state = layout.held_part_of(model.state)
         rebuilt = rebuild(self._trace.gm, layout, state)
         compiled = self._backend(rebuilt.gm, renew(rebuilt.gm, layout.positions), layout, state)
-        return self._adopt(specialisation, rebuilt, compiled)
+        return self._adopt(specialisation, model, rebuilt, compiled)
 
-    def _adopt(self, specialisation: Specialisation, rebuilt: Rebuilt, compiled: Compiled) -> Code:
+    def _adopt(
+        self, specialisation: Specialisation, model: Model, rebuilt: Rebuilt, compiled: Compiled
+    ) -> Code:
         """Store what is known of the compiled code, and return it with its outputs reordered."""
         specialisation.layer_copies += rebuilt.layer_copies
         if compiled.has_baked_sizes and not specialisation.baked_symbols:
@@ -143,8 +146,10 @@ class SpecialisationCache:
             specialisation.fast_path = None
         if compiled.may_copy and specialisation.copy_watch is None:
             held = set(map(id, compiled.may_copy))
-            weights = [weight for weight in specialisation.weights if id(weight) in held]
-            specialisation.copy_watch = CopyWatch(self._trace.facts, weights, compiled.may_copy)
+            facts = GraphFacts.of(self._trace.gm, self._layout, model.state.weights)
+            weights = facts.kept_weights if self._layout.keeps_weights else specialisation.weights
+            weights = [weight for weight in weights if id(weight) in held]
+            specialisation.copy_watch = CopyWatch(facts, weights, compiled.may_copy)
         return adapter.with_dynamos_outputs(compiled.code, specialisation.layout)
 
     # Run
@@ -207,8 +212,7 @@ class SpecialisationCache:
             self._open_fast_path(specialisation, model)
         if watch is None or watch.is_settled or is_being_traced():
             return call
-        graph = None if self._layout.attributes else self._trace.gm.forward
-        return watch.checking(call, args, graph, functools.partial(self._run, args))
+        return watch.checking(call, args, functools.partial(self._run, args))
 
     def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:
         """Send the next calls that have the same first weight straight to this specialisation."""

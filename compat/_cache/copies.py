@@ -8,19 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
-from torch import fx
 
-from .._base.code import Call, Code
-from .._dynamo.effects import Effects, has_hidden_effects, needs_own_dispatch
-from .._dynamo.examples import example_of, storages
-from .._dynamo.graphs import outputs_of
-from .._dynamo.inputs import placeholders
-from .._rewrite.layout import Layout
+from .._base.code import Call
 from ..errors import CompatError
 from . import gradients
+from .facts import GraphFacts
 from .snapshot import Snapshot
 from .trial import Trial, tensors_in
 
@@ -28,33 +22,6 @@ _CANNOT_REPEAT = (
     "The backend has copied the model's weights, and this call's result is wrong. compat cannot "
     "repeat the call, because it has side effects. Use wrap(..., weights='inputs')."
 )
-
-
-@dataclass(frozen=True)
-class GraphFacts:
-    """What a trace does with its inputs. Weights go by their positions among Dynamo's arguments."""
-
-    written_weights: Sequence[int]
-    differentiated_weights: Sequence[int]
-    # It overwrites an input that is no weight, or calls code whose effects it does not show.
-    has_other_effects: bool
-    # It has an operator that cannot run while a trial watches.
-    bars_trial: bool
-
-    @classmethod
-    def of(cls, gm: fx.GraphModule, layout: Layout) -> GraphFacts:
-        examples = [example_of(node) for node in placeholders(gm.graph)]
-        weights = {layout.given_positions[name] for name in layout.weights}
-        memory = Effects(gm.graph).written
-        written = {n for n, example in enumerate(examples) if storages(example) & memory}
-        results = [example_of(node) for node in outputs_of(gm.graph) if isinstance(node, fx.Node)]
-        leaves = gradients.leaves_behind(results, examples)
-        return cls(
-            sorted(written & weights),
-            [position for position in weights if id(examples[position]) in leaves],
-            bool(written - weights) or has_hidden_effects(gm),
-            needs_own_dispatch(gm),
-        )
 
 
 class CopyWatch:
@@ -84,12 +51,10 @@ class CopyWatch:
         """Tell whether the code is known to need compiling again."""
         return self._is_decided and self._snapshot is not None and self._snapshot.has_changed()
 
-    def checking(self, run: Call, args: Sequence[object], graph: Code | None, again: Call) -> Call:
-        """Return a call of `run` that checks what it does. `again` repeats the call with new code.
-
-        `graph` runs Dynamo's own graph on `args`, if those include all the weights.
-        """
+    def checking(self, run: Call, args: Sequence[object], again: Call) -> Call:
+        """Return a call of `run` that checks what it does. `again` repeats it with new code."""
         facts, is_first = self._facts, not self._calls
+        args = (*args, *facts.kept_weights)
         # A backend may compile in its first call, which a trial must not disturb. But a call with
         # effects cannot be repeated, so its code must be known before the weights can change.
         has_effects = facts.has_other_effects or bool(facts.written_weights)
@@ -126,7 +91,7 @@ class CopyWatch:
                 self.loses_gradients = self._misses_gradients(results, args)
             if not self.loses_gradients:
                 return results
-            forward = None if has_effects else graph
+            forward = None if has_effects else facts.run_graph
             return gradients.with_gradients_of(forward, args, results, surroundings)
 
         return run_checked
@@ -148,4 +113,11 @@ class CopyWatch:
         if not any(result.requires_grad for result in tensors_in(results)):
             return False
         reached = gradients.leaves_behind(results, args)
-        return any(id(args[n]) not in reached for n in self._facts.differentiated_weights)
+        if any(id(args[n]) not in reached for n in self._facts.differentiated_weights):
+            return True
+        # A layer's weight may need no gradient, so only one for an unknown tensor shows a copy.
+        has_unknown_leaf = not reached <= set(map(id, args))
+        layer_weights = tensors_in([args[n] for n in self._facts.layer_weights])
+        return has_unknown_leaf and any(
+            weight.requires_grad and id(weight) not in reached for weight in layer_weights
+        )

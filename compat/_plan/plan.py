@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torch import fx
+
 from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.graphs import is_ddp_part, outputs_of, unguarded_tensors
 from .._dynamo.guards import Guards
@@ -30,6 +32,7 @@ from .._passes.member_order import OrderMembers
 from .._problems import Problem
 from .._records import Received
 from .._rewrite.editor import ModelState
+from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import HeldLayer, Layout
 from .._rewrite.rebuild import blaming
 from . import order, outputs
@@ -132,7 +135,10 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
         return Plan(layout, problems=problems, pins=arrangement.pins)
-    layout = dataclasses.replace(layout, attributes=unguarded_tensors(analysis.gm))
+    keeps_weights = options.watch_weights and _has_own_weights(analysis.gm)
+    layout = dataclasses.replace(
+        layout, attributes=unguarded_tensors(analysis.gm), keeps_weights=keeps_weights
+    )
     attributes = {name: analysis.locate(source).value for name, source in layout.attributes.items()}
     state = ModelState(
         {weight.node.name: weight.value for weight in decisions.weights} | attributes,
@@ -166,6 +172,12 @@ def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:
             problems = tuple(p for p in plan.problems if p.name != "uncertain-outputs")
             return dataclasses.replace(plan, layout=layout, problems=problems)
     return plan
+
+
+def _has_own_weights(gm: fx.GraphModule) -> bool:
+    """Tell whether Dynamo has put a model's weights into this graph, on a torch after 2.3."""
+    is_in_scope = RELEASE.keeps_weights and not RELEASE.is_reference and not is_ddp_part(gm)
+    return is_in_scope and bool(tensors_of(gm))
 
 
 def _would_hold(analysis: Analysis, options: Options) -> bool:

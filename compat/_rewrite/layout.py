@@ -56,6 +56,9 @@ class Layout:
     needs_copy: bool = False
     # The weights that Dynamo's own graph holds without a guard, by their `get_attr` nodes' names.
     attributes: Mapping[str, Source] = field(default_factory=dict)
+    # Dynamo's own graph holds the weights and layers of its one model, as on torch 2.4, and is
+    # compiled again if a backend has copied weights that are then updated.
+    keeps_weights: bool = False
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -95,6 +98,7 @@ class Layout:
         is_edited = (
             self.needs_copy
             or self.attributes
+            or self.keeps_weights
             or self.renamed
             or self.rewrites
             or self.output_positions

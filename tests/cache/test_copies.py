@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import Counter, check, since
+from support import TORCH, Chain, Counter, check, since
 from torch import nn
 from torch.testing import assert_close
 
@@ -14,8 +14,20 @@ from compat import aot
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 
-pytestmark = since(5)
+pytestmark = since(4)
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
+
+
+@pytest.fixture(params=["by default", "installed"])
+def either_way(request):
+    """Run the test also where Dynamo's own graph holds the weights."""
+    if request.param == "by default":
+        yield
+        return
+    if TORCH < (2, 10):
+        pytest.skip("needs torch 2.10 or later")
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        yield
 
 
 class Net(nn.Module):
@@ -93,7 +105,7 @@ def test_a_merge_into_a_large_weight_is_seen_and_the_old_code_is_freed():
 
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
-def test_code_that_reads_the_weights_is_not_compiled_again(name, trains):
+def test_code_that_reads_the_weights_is_not_compiled_again(name, trains, either_way):
     net, counter = Net().train(trains), Counter(name)
     compiled = torch.compile(net, backend=wrap(counter, strict=True))
     for _ in range(5):
@@ -115,7 +127,7 @@ def test_a_copy_that_is_then_lowered_is_watched():
         UPDATES["merge"](net)
 
 
-def test_updates_at_every_call_cost_one_warning_and_no_input():
+def test_updates_at_every_call_cost_one_warning_and_no_input(either_way):
     net, backend = Net().eval(), Copying()
     with pytest.warns(CompatWarning, match="watch_weights=False") as caught, torch.no_grad():
         for _ in range(6):
@@ -134,17 +146,31 @@ def test_watching_can_be_turned_off():
 
 
 @pytest.mark.parametrize("how", ["at once", "one layer"])
-def test_the_models_own_weights_get_the_gradients(how):
-    net = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 2))
-    x, seen = X.clone().requires_grad_(), []
-    for run in (torch.compile(net, backend=wrap(Copying(how))), net):
-        torch.manual_seed(0)
-        results = [run(x * 2).sin().sum() for _ in range(3)]
-        seen.append([torch.autograd.grad(result, [x, *net.parameters()]) for result in results])
-    assert_close(*seen)
+def test_the_models_own_weights_get_the_gradients(how, either_way):
+    backend = wrap(Copying(how))
+    for _ in range(2):
+        shared = nn.Linear(4, 4)
+        net = Chain(shared, nn.Dropout(), shared, nn.Linear(4, 2))
+        x, seen, weights = X.clone().requires_grad_(), [], list(net.parameters())
+        for run in (torch.compile(net, backend=backend), net):
+            torch.manual_seed(0)
+            results = [run(x * 2).sin().sum() for _ in range(3)]
+            seen.append([torch.autograd.grad(result, [x, *weights]) for result in results])
+        assert_close(*seen)
+        assert list(map(id, net.parameters())) == list(map(id, weights))
 
 
-def test_statistics_that_only_the_copy_would_get_reach_the_model():
+def test_a_layer_without_gradients_is_not_taken_for_a_copy(either_way):
+    student, teacher = Net(), Net()
+
+    def distil(x):
+        return (student(x) - teacher(x).detach()).square().sum()
+
+    losses = torch.compile(distil, backend=wrap(Counter(), strict=True))(X), distil(X)
+    assert_close(*(torch.autograd.grad(loss, list(student.parameters())) for loss in losses))
+
+
+def test_statistics_that_only_the_copy_would_get_reach_the_model(either_way):
     net = Net()
     reference, compiled = copy.deepcopy(net), torch.compile(net, backend=wrap(Copying()))
     with pytest.warns(CompatWarning, match="updates copies of them"):
@@ -153,7 +179,7 @@ def test_statistics_that_only_the_copy_would_get_reach_the_model():
     assert_close(net.state_dict(), reference.state_dict())
 
 
-def test_a_call_with_side_effects_is_never_repeated():
+def test_a_call_with_side_effects_is_never_repeated(either_way):
     def program(net, x, count):
         count += 1
         return net(x)
