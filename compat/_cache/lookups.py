@@ -20,7 +20,8 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
     """
     unique = {(id(step.container), step.key): step for step in steps}.values()
     versioned = [step for step in unique if step.is_versioned]
-    stores = list({id(step.container): step.container for step in versioned}.values())
+    by_id = {id(step.container): step.container for step in versioned}
+    stores = [container for container in by_id.values() if isinstance(container, dict)]
     differs_in_stores = _repeating(versioned)
     differs_elsewhere = _repeating(step for step in unique if not step.is_versioned)
     version_of = dict_version_reader()

@@ -137,6 +137,6 @@ def _run_with_guards(function: Callable[[object, object], None]) -> None:
     torch._dynamo.guards.install_guard(guard)
 
 
-def dict_version_reader() -> Callable[[object], int]:
+def dict_version_reader() -> Callable[[dict[object, object]], int]:
     """Return Dynamo's function for a dictionary's version, which changes at every write."""
-    return torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined, no-any-return]
+    return torch._C._dynamo.guards.dict_version

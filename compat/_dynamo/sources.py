@@ -62,8 +62,8 @@ class Step(NamedTuple):
     container: object
     key: object
     value: object
-    # The container is a dictionary, such as a module's `_parameters`, but no object's `__dict__`.
-    # Python may assign to an attribute without giving the latter a new version.
+    # The container is a dictionary whose version shows every write, such as a module's
+    # `_parameters`. An object's `__dict__` is none: Python may skip that for an attribute.
     is_versioned: bool
 
 
