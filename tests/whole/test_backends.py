@@ -172,7 +172,7 @@ def copying_backend(name):
     return wrap(lambda gm, example_inputs: fuse(gm).forward)
 
 
-@since(5)
+@since(4)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fuse", "onnx", "openvino"])
 def test_a_backend_that_copies_the_weights_follows_updates(name):
