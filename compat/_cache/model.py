@@ -64,7 +64,7 @@ class ModelFinder:
 
     def traced_model(self, state: ModelState, locate: Locator) -> Model:
         """Return the model that Dynamo is tracing."""
-        owners = {part: locate(source).value for part, source in self._owner_sources.items()}
+        owners = {part: _as_owner(locate(s).value) for part, s in self._owner_sources.items()}
         return Model(state, locate, owners)
 
     def identifying_ids(self) -> Sequence[int]:
@@ -82,7 +82,8 @@ class ModelFinder:
         try:
             scopes = self._slow_frames.call_with_variables(lambda local, glob: (dict(local), glob))
             layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
-            owners = dict(zip(self._owner_sources, self._follow_owners(*scopes), strict=True))
+            found = map(_as_owner, self._follow_owners(*scopes))
+            owners = dict(zip(self._owner_sources, found, strict=True))
             weights.update(zip(layout.attributes, self._follow_attributes(*scopes), strict=True))
         except _NOT_FOUND as error:
             if layout.attributes:
@@ -98,6 +99,19 @@ class ModelFinder:
         return Model(
             ModelState(weights, floats, layers), Locator(*scopes), owners, hooked_layers, ids
         )
+
+
+class _Replicas:
+    """Stands in for every replica, as the owner of its weights."""
+
+
+def _as_owner(value: Any) -> object:
+    """Return the object by which to count how often this owner's weights are replaced.
+
+    Data parallelism makes new replicas at each step. Taken for further models, they would be
+    compiled without end.
+    """
+    return _Replicas if static.is_a(value, nn.Module) and modules.is_replica(value) else value
 
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:

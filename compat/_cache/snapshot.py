@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -28,8 +29,13 @@ class Snapshot:
         self._versioned = [weight for weight in weights if not weight.is_inference()]
         self._dense = [weight for weight in weights if storage_id(weight) != id(weight)]
         self._geometry = self._read_geometry()
-        # These keep the memory that `_windows` point at from being freed.
-        self._storages = [weight.untyped_storage() for weight in self._dense]
+        # Offloading a model must free its memory, so the storages are not held. A weight's new
+        # storage may get the address of the old one, which is why their deaths are noted.
+        self._dead_storages: list[object] = []
+        self._storages = [
+            weakref.ref(weight.untyped_storage(), self._dead_storages.append)
+            for weight in self._dense
+        ]
         share = max(_TOTAL_BYTES // max(len(weights), 1), _MIN_BYTES)
         self._windows = [window for weight in self._dense for window in _windows(weight, share)]
         self._values = b"".join(self._windows)
@@ -40,8 +46,10 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         """Tell whether a weight has been updated since the snapshot was made."""
-        # The addresses come first. Where one has moved, a window may point at freed memory.
-        return self._read_geometry() != self._geometry or b"".join(self._windows) != self._values
+        # The values come last. Where a weight has moved, its windows may point at freed memory.
+        if self._dead_storages or self._read_geometry() != self._geometry:
+            return True
+        return b"".join(self._windows) != self._values
 
 
 def _windows(weight: torch.Tensor, size: int) -> Iterator[memoryview]:

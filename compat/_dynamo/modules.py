@@ -111,6 +111,11 @@ def is_made_in_this_call(module: nn.Module) -> bool:
     return bool(torch._dynamo.mutation_guard.GenerationTracker.check(module))
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Tell whether `nn.parallel.replicate` made the module, as in a step of `DataParallel`."""
+    return bool(static.instance_dict(module).get("_is_replica"))
+
+
 def is_sharded(module: nn.Module | None) -> bool:
     """Tell whether FSDP manages the module. torch 2.3 passed such weights as inputs too."""
     return bool(static.instance_dict(module).get("_is_fsdp_managed_module"))

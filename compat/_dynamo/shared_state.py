@@ -17,10 +17,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+# Dynamo's tables of streams are dictionaries by index up to torch 2.14, and then lists.
+_Table = dict[int, object] | list[object]
 
 
 def compile_lock() -> contextlib.AbstractContextManager[object]:
@@ -43,6 +46,19 @@ def count_traced_operators() -> int:
     return counts.get("ProxyTorchDispatchMode.__torch_dispatch__", 0)
 
 
+def count_streams(output: object) -> int:
+    """Return how many streams and events the trace under way has given an index."""
+    if hasattr(output, "user_objects"):
+        return len(output.user_objects.weakrefs)
+    return len(_stream_constructors())
+
+
+def _stream_constructors() -> _Table:
+    """Return the table by whose length torch 2.10 to 2.15 choose the next stream's index."""
+    module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
+    return getattr(module, "index_to_bytecode_constructor", {})
+
+
 class SavedStreams:
     """The streams and events of the running call, which from torch 2.10 a nested call forgets."""
 
@@ -52,12 +68,36 @@ class SavedStreams:
         self._kept: list[object] = getattr(module, "keep_alive", [])
         self._saved = copy.copy(self._table), list(self._kept)
 
-    def restore(self, output: Any = None) -> None:
-        """Put them back, also into a compilation's `output`, whose backend may run its graph."""
+    def restore(self) -> None:
+        """Put them back."""
         streams, kept = self._saved
         if streams:
+            _refill(self._table, streams)
             self._kept[:] = kept
-            self._table.clear()
-            (self._table.update if isinstance(streams, dict) else self._table.extend)(streams)
+
+    @contextlib.contextmanager
+    def lent_to(self, output: object, traced_count: int) -> Iterator[None]:
+        """Give a stub's compilation the streams and events that the original trace had.
+
+        Its backend may run the graph. It may also add events, as AOTAutograd does between the
+        streams of a backward pass. Those must get the indices that they got the first time,
+        because only the traced function's code creates them for each call.
+        """
+        self.restore()
         if hasattr(output, "user_objects"):
-            output.user_objects.weakrefs[:] = streams
+            output.user_objects.weakrefs[:] = self._saved[0][:traced_count]
+        constructors = _stream_constructors()
+        own_constructors = copy.copy(constructors)
+        _refill(constructors, dict.fromkeys(range(traced_count)))
+        try:
+            yield
+        finally:
+            _refill(constructors, own_constructors)
+
+
+def _refill(table: _Table, contents: Any) -> None:
+    table.clear()
+    if isinstance(table, dict):
+        table.update(contents)
+    else:
+        table.extend(contents)

@@ -25,7 +25,7 @@ from .examples import example_of
 from .frame import STUB_NAME, Frame
 from .inputs import placeholders
 from .saved_inputs import SavedInputs, SymbolReader
-from .shared_state import SavedStreams, leave_call_uncounted
+from .shared_state import SavedStreams, count_streams, leave_call_uncounted
 from .symbols import guarded_symbols
 from .tracing import forget_tensors
 
@@ -59,6 +59,7 @@ class TraceSettings:
         self.is_fullgraph = frame.output.root_tx.one_graph
         self.allows_in_graph = getattr(frame.output, "has_user_defined_allowed_in_graph", False)
         self.traced_code = list(getattr(frame.output.tracing_context, "traced_code", ()))
+        self.stream_count = count_streams(frame.output)
 
 
 class Stub:
@@ -137,10 +138,10 @@ class Stub:
         )
         output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
         getattr(context, "traced_code", [])[:] = self._settings.traced_code
-        state.restore(output)
         guard_count = _count_guards(context)
         try:
-            self._codes.append(compile_(functools.partial(self._renew, args, fake_mode)))
+            with state.lent_to(output, self._settings.stream_count):
+                self._codes.append(compile_(functools.partial(self._renew, args, fake_mode)))
         except Exception as error:
             self.error = repr(error)
             if not floats.asks_for_constants(error):

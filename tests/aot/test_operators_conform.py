@@ -25,8 +25,6 @@ KNOWN = {
     "shrinks": ALL,
     "triangles": {"backward", "work"},
 }
-# On torch 2.7 their backward graphs run the fused attention again.
-REPEATS_ATTENTION = {("attention_masked", "plain"), ("decoder", "plain")}
 
 
 @pytest.mark.slow
@@ -36,7 +34,4 @@ def test_program(name, way):
     if TORCH == (2, 3) and f"{name}/{way}" not in aten_conformance.recorded():
         pytest.skip("torch 2.3.1 itself computes wrong gradients here")
     missed = aten_conformance.misses(name, way)
-    if TORCH == (2, 7) and (name, way) in REPEATS_ATTENTION:
-        assert missed == {"operators", "work"}
-    else:
-        assert missed <= KNOWN.get(name, set())
+    assert missed <= KNOWN.get(name, set())

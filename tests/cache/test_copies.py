@@ -103,6 +103,18 @@ def test_a_merge_into_a_large_weight_is_seen_and_the_old_code_is_freed():
     assert [graph() is None for graph, _ in backend.graphs] == [True, True, False]
 
 
+@pytest.mark.parametrize("calls", [1, 3])
+def test_watching_does_not_keep_a_weights_old_memory(calls):
+    net, backend = Net().eval(), wrap(Copying())
+    with torch.no_grad():
+        for _ in range(calls):
+            check(net, backend, X)
+        old_memory = weakref.ref(net.fc.weight.untyped_storage())
+        UPDATES["new data"](net)
+        assert old_memory() is None
+        check(net, backend, X)
+
+
 @pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
 def test_code_that_reads_the_weights_is_not_compiled_again(name, trains, either_way):

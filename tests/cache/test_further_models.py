@@ -319,14 +319,36 @@ def test_a_subgraph_that_the_backend_edits_is_edited_once():
         close(torch.compile(model, backend=wrap(tripling))(torch.ones(2)), model(torch.ones(2)) * 3)
 
 
+class Streaming(Gain):
+    def forward(self, x, stream):
+        y = x * self.gain
+        stream.synchronize()
+        return y + 1
+
+
+@since(10)
+def test_an_event_that_the_backend_adds():
+    """AOTAutograd adds such events between the streams of a backward pass."""
+    found = []
+
+    def backend(gm, example_inputs):
+        index = torch._dynamo.variables.streams.new_event(device="cpu")
+
+        def run(*args):
+            event = torch._dynamo.graph_bytecode_inputs.get_external_object_by_index(index)
+            found.append(type(event))
+            return gm(*args)
+
+        return run
+
+    stream = torch.Stream(device="cpu")
+    for _ in range(3):
+        check(Streaming(), wrap(backend), torch.ones(4), stream, fullgraph=True)
+    assert found == [torch.Event] * 3
+
+
 @since(10)
 def test_a_stream():
-    class Streaming(Gain):
-        def forward(self, x, stream):
-            y = x * self.gain
-            stream.synchronize()
-            return y + 1
-
     def backend(gm, example_inputs):
         gm(*example_inputs)
         return gm.forward

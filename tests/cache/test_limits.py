@@ -137,3 +137,22 @@ def test_gradients_are_inputs(name):
             torch.compile(step, backend=wrap(counter))(model, optimizer, X)
             counts.append(counter.compiles)
     assert counts == counts[:1] * 5
+
+
+@pytest.mark.parametrize("name", ["eager", "aot_eager"])
+def test_a_new_replica_at_each_step_is_not_compiled_without_end(name):
+    def replicate(module):
+        """Do on the CPU what `nn.parallel.replicate` does."""
+        replica = module._replicate_for_data_parallel()
+        replica._modules = {key: replicate(child) for key, child in module.named_children()}
+        for key, weight in module.named_parameters(recurse=False):
+            setattr(replica, key, weight.clone())
+        return replica
+
+    model, x, counter = Chain(nn.Linear(4, 4), nn.Tanh()), torch.ones(2, 4), Counter(name)
+    compiled = torch.compile(lambda m, x: m(x), backend=wrap(counter, accept="replaced-weight"))
+    for _ in range(8):
+        results = compiled(replicate(model), x), model(x)
+        gradients = (torch.autograd.grad(y.sum(), list(model.parameters())) for y in results)
+        torch.testing.assert_close(*gradients)
+    assert (counter.compiles, counter.calls) == (4, 8)
