@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
+import itertools
+import linecache
 import re
 import sys
 import types
@@ -41,5 +44,27 @@ class TracedFunction:
                 for referrer in gc.get_referrers(self.code)
                 if type(referrer) is types.FunctionType
             )
-            name = next((function.__qualname__ for function in functions), name)
+            # The collector does not list a function that was made before `gc.freeze()`.
+            function = next(functions, None)
+            name = function.__qualname__ if function else _name_in_source(self.code)
         return f"{name} (resumed)" if self.is_resumed else name
+
+
+def _name_in_source(code: types.CodeType) -> str:
+    """Return the qualified name that Python 3.10 gives this code, or else its bare name.
+
+    The code around a function loads that name right after the function's own code.
+    """
+    try:
+        source = "".join(linecache.getlines(code.co_filename))
+        pending = [compile(source, code.co_filename, "exec", dont_inherit=True)]
+    except SyntaxError:  # The file has been edited since.
+        return code.co_name
+    for outer in pending:
+        constants = [i.argval for i in dis.get_instructions(outer) if i.opname == "LOAD_CONST"]
+        for inner, name in itertools.pairwise(constants):
+            if isinstance(inner, types.CodeType):
+                if (inner.co_name, inner.co_firstlineno) == (code.co_name, code.co_firstlineno):
+                    return str(name)
+                pending.append(inner)
+    return code.co_name

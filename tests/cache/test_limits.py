@@ -44,7 +44,8 @@ def test_a_float_that_aot_autograd_cannot_take_runs_without_it_and_says_so():
         for step in range(36):
             check(leaky, wrap(counter), X, 0.5 + step)
     assert counter.calls == 33
-    assert "without the backend" in str(caught[-1].message)
+    messages = [str(warning.message) for warning in caught if warning.category is CompatWarning]
+    assert "without the backend" in messages[-1]
 
 
 @since(6)
