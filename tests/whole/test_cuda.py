@@ -15,7 +15,8 @@ from compat import aot
 from compat._aot import reference
 from compat.backend import inductor, wrap
 
-pytestmark = [pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"), since(10)]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+pytestmark = [needs_cuda, since(10), pytest.mark.slow]
 
 
 def lowering(operators, **options):
@@ -47,6 +48,7 @@ class TwoStreams(nn.Module):
         return left + right
 
 
+@since(12)  # On torch 2.11 the next compilation can crash, also without the shim.
 @pytest.mark.parametrize("partition", ["default_partition", "min_cut_rematerialization_partition"])
 def test_further_models_train_on_two_streams(partition):
     backend, side = wrap(lowering(set(), partition_fn=getattr(aot, partition))), torch.Stream()
