@@ -48,8 +48,9 @@ class GraphFacts:
         reader_of = {id(attribute_of(gm, node.target)): node for node in readers}
         traced = _held_tensors(gm) if layout.keeps_weights or layout.attributes else []
         positions = {id(tensor): n for n, tensor in enumerate(traced, len(layout.inputs))}
-        nodes = [*placeholders(gm.graph), *(reader_of.get(id(tensor)) for tensor in traced)]
-        examples = [node and example_of(node) for node in nodes]
+        examples = [example_of(node) for node in placeholders(gm.graph)]
+        # A weight inside a layer has no node, and so no example.
+        examples += [example_of(reader_of[key]) if key in reader_of else None for key in positions]
         weights = {layout.given_positions[name] for name in layout.weights} | {*positions.values()}
         memory = Effects(gm.graph).written
         written = {n for n, example in enumerate(examples) if storages(example) & memory}
@@ -68,7 +69,7 @@ class GraphFacts:
             [own.get(id(tensor), tensor) for tensor in traced],
             sorted(written & weights),
             [position for position in weights if id(examples[position]) in leaves],
-            [positions[id(tensor)] for tensor in traced if id(tensor) not in reader_of],
+            [position for key, position in positions.items() if key not in reader_of],
             bool(written - weights) or has_hidden_effects(gm),
             needs_own_dispatch(gm),
         )

@@ -20,8 +20,7 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
     """
     unique = {(id(step.container), step.key): step for step in steps}.values()
     versioned = [step for step in unique if step.is_versioned]
-    by_id = {id(step.container): step.container for step in versioned}
-    stores = [container for container in by_id.values() if isinstance(container, dict)]
+    stores: list[Any] = list({id(step.container): step.container for step in versioned}.values())
     differs_in_stores = _repeating(versioned)
     differs_elsewhere = _repeating(step for step in unique if not step.is_versioned)
     version_of = dict_version_reader()

@@ -3,7 +3,8 @@
 - Dynamo's compile lock is held while a specialisation is added or compiled.
 - Dynamo's count of calls is only read. A stub's call leaves it as it is.
 - Dynamo's table of streams and events is put back after a stub has run. That happens under the
-  lock, and only if the running call has any.
+  lock, and only if the running call has any. The table that numbers new ones is padded while a
+  stub's backend runs, also under the lock.
 - Dynamo's list of floats to specialise is written around a backend's call, under the lock.
 - torch's next id for a hook is only read. Another thread's hook just causes a second look.
 - torch's count of traced operators is only read. Another thread's trace can at most cause a
@@ -69,7 +70,7 @@ class SavedStreams:
         self._saved = copy.copy(self._table), list(self._kept)
 
     def restore(self) -> None:
-        """Put them back."""
+        """Put the saved streams and events back into Dynamo's table."""
         streams, kept = self._saved
         if streams:
             _refill(self._table, streams)
