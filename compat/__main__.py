@@ -16,7 +16,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Failed to initialize NumPy")
     import torch
 
-    from ._features import FEATURES, Gated
+    from ._commands.features import FEATURES, Gated
     from .backend import wrap
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ._problems import ProblemName
+from ._problems.problem import ProblemName
 from ._records import Received
 from .errors import OptionError
 
@@ -28,23 +28,26 @@ class Options:
     floats: Floats = "constants"
     pins: tuple[Received, ...] = ()
     strict: bool = False
-    isolate: bool = False
+    # None leaves this, and `reads_graph`, to the table of vendors.
+    isolate: bool | None = None
     sizes: Sizes = "inputs"
     accept: tuple[str, ...] = ()
     spell_out: bool = False
     watch_weights: bool = True
+    reads_graph: bool | None = None
 
     def __post_init__(self) -> None:
-        flags = dict.fromkeys(("strict", "isolate", "spell_out", "watch_weights"), (False, True))
         choices = {
             "order": get_args(Order),
             "weights": get_args(Weights),
             "floats": get_args(Floats),
             "sizes": get_args(Sizes),
+            **dict.fromkeys(("strict", "spell_out", "watch_weights"), (False, True)),
+            **dict.fromkeys(("isolate", "reads_graph"), (False, True, None)),
         }
-        for name, allowed in (choices | flags).items():
+        for name, allowed in choices.items():
             value = getattr(self, name)
-            if type(value) is not type(allowed[0]) or value not in allowed:
+            if not any(type(value) is type(choice) and value == choice for choice in allowed):
                 listed = ", ".join(map(repr, allowed))
                 raise OptionError(
                     f"{name}={value!r} is not an option of wrap. Use one of {listed}."

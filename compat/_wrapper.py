@@ -18,13 +18,15 @@ from typing import Any
 import wrapt
 from torch import fx
 
-from ._analysis.function import TracedFunction
 from ._base import static
-from ._compile import Compiler
+from ._base.boundary import call_outside
+from ._base.function import TracedFunction
+from ._compile.compiler import Compiler
 from ._dynamo import registry
-from ._faults import as_problem, call_outside, is_ours
+from ._dynamo.exceptions import is_ours
 from ._options import Options
-from ._reporter import Reporter
+from ._problems.faults import as_problem
+from ._problems.reporter import Reporter
 from .errors import BackendError, OptionError
 
 # A new wrapper for each `wrap(b)` would make Dynamo compile again, until it gives up.
@@ -129,7 +131,8 @@ def _resolve_or_fall_back(name: str, options: Options) -> object:
         if not is_ours(error):
             raise
         problem = as_problem(error, "look up the backend", "Its graphs run without it")
-    Reporter(options).report(TracedFunction(None, "?", 0, f"wrap({name!r})"), [problem])
+    reporter = Reporter(options.accept, options.strict)
+    reporter.report(TracedFunction(None, "?", 0, f"wrap({name!r})"), [problem])
     return _run_eagerly
 
 

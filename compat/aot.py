@@ -17,9 +17,9 @@ from ._aot import members, partitioners, returned_graphs
 from ._aot.fallback import Keywords, attempt, lower, partition
 from ._aot.lowering import Compiler, Partitioner
 from ._base.code import Code, make_boxed_func
-from ._dynamo import inner_compile as inductor
-from ._dynamo.aot_autograd import MODULE_OF, Partitioned, torch_function
-from ._dynamo.aten import Operator, Table
+from ._dynamo.aten import inner_compile as inductor
+from ._dynamo.aten.aot_autograd import MODULE_OF, Partitioned, torch_function
+from ._dynamo.aten.graphs import Operator, Table
 from .errors import BackendError
 
 __all__ = [

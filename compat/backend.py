@@ -15,7 +15,7 @@ from typing import Any, overload
 
 from torch import fx
 
-from ._backend_call import graph_inputs
+from ._backend.running import graph_inputs
 from ._options import Floats, Options, Order, Sizes, Weights, accepted_names
 from ._recording.pins import read_pins
 from ._records import Input
@@ -38,10 +38,11 @@ def wrap(
     sizes: Sizes = ...,
     pins: Pins | None = ...,
     strict: bool = ...,
-    isolate: bool = ...,
+    isolate: bool | None = ...,
     accept: Iterable[str] | str = ...,
     spell_out: bool = ...,
     watch_weights: bool = ...,
+    reads_graph: bool | None = ...,
 ) -> Backend: ...
 
 
@@ -54,10 +55,11 @@ def wrap(
     sizes: Sizes = ...,
     pins: Pins | None = ...,
     strict: bool = ...,
-    isolate: bool = ...,
+    isolate: bool | None = ...,
     accept: Iterable[str] | str = ...,
     spell_out: bool = ...,
     watch_weights: bool = ...,
+    reads_graph: bool | None = ...,
 ) -> Callable[[Callable[..., object]], Backend]: ...
 
 
@@ -70,10 +72,11 @@ def wrap(
     sizes: Sizes = "inputs",
     pins: Pins | None = None,
     strict: bool = False,
-    isolate: bool = False,
+    isolate: bool | None = None,
     accept: Iterable[str] | str = (),
     spell_out: bool = False,
     watch_weights: bool = True,
+    reads_graph: bool | None = None,
 ) -> Any:
     """Wrap a backend, so that it receives torch 2.3's arguments. Also a decorator.
 
@@ -87,11 +90,13 @@ def wrap(
         pins: a recording, a folder of them or a list of either, whose orders win over `order`.
         strict: raise CompatError instead of warning with CompatWarning.
         isolate: call the backend outside Dynamo's tracing context, for one that makes its own
-            FakeTensorMode.
+            FakeTensorMode. The default is True for OpenVINO.
         accept: the names of warnings to let pass, also under `strict`.
         spell_out: write RMS norms and grouped-query attention in operators that 2.3 had.
         watch_weights: compile again when weights that the backend has copied are updated. Pass
             False if it reads the model's own tensors, or if the weights never change.
+        reads_graph: the backend binds no input or output by position, so it also gets the graphs
+            that are not as on 2.3. The default is True for torch's own and for known vendors'.
     """
     recorded = () if pins is None else read_pins(pins)
     options = Options(
@@ -105,6 +110,7 @@ def wrap(
         accepted_names(accept),
         spell_out,
         watch_weights,
+        reads_graph,
     )
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)

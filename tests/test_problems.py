@@ -9,7 +9,7 @@ import torch
 from support import ROOT, check, since
 from torch._dynamo.exc import BackendCompilerFailed
 
-from compat._problems import ProblemName
+from compat._problems.problem import ProblemName
 from compat.backend import wrap
 from compat.errors import CompatWarning, OptionError
 

@@ -8,10 +8,18 @@ from collections.abc import Iterable, Mapping
 from torch import fx, nn
 
 from .._base import static
+from .._base.function import TracedFunction
 from .._base.paths import AccessPath, Key
+from .._dynamo import dropped
 from .._dynamo.frame import Frame, current_frame
-from .._dynamo.graphs import by_first_use, source_of
-from .._dynamo.inputs import GraphInput, describe_inputs, is_marked_static, traced_dimensions
+from .._dynamo.graphs import by_first_use, is_ddp_part, source_of
+from .._dynamo.inputs import (
+    GraphInput,
+    describe_inputs,
+    is_marked_static,
+    made_parameters,
+    random_values,
+)
 from .._dynamo.modules import Modules, is_sharded
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Locator, is_gradient, size_path
@@ -23,25 +31,38 @@ from .._walk.result import Trace, WalkResult
 from .._walk.rules import is_fixed_integer
 from .._walk.values import Loaded
 from .declaration import Declaration
-from .function import TracedFunction
 from .result import AnalysedInput, Analysis, WalkedFrame
 from .sizes import Size, place_sizes
 
 
-def analyse(gm: fx.GraphModule) -> Analysis:
-    """Return each input's path and kind, and how torch 2.3 treated that value."""
+def analyse(gm: fx.GraphModule, restores_inputs: bool = False) -> Analysis:
+    """Return each input's path and kind, and how torch 2.3 treated that value.
+
+    With `restores_inputs`, Dynamo's inputs are followed by those that only 2.3 passed.
+    """
     frame = current_frame(gm)
     locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
     inputs = describe_inputs(gm.graph, locate)
-    walked = _walk(frame, gm.graph, inputs, locate) if frame and not RELEASE.is_reference else None
+    traced = dropped.symbolic_values(frame, locate)
+    walked = None
+    if frame and not RELEASE.is_reference:
+        walked = _walk(frame, gm.graph, inputs, traced, locate)
     realised = walked.walk.realised if walked else {}
+    static_keys = frozenset(key for key, value in realised.items() if _had_no_symbol(value))
+    dimensions = dropped.traced_dimensions(traced, inputs)
+    given_count, missing = len(inputs), []
+    if restores_inputs and walked and not is_ddp_part(gm):
+        keys = [key for key in realised if key in walked.walk.measured and key not in static_keys]
+        missing = [key for key in keys if not dropped.can_be_passed(traced[key], locate)]
+        values = [traced[key] for key in keys if key not in missing]
+        inputs = inputs + dropped.as_inputs(values, inputs, locate)
+        inputs = dropped.keeping_apart(dropped.symbols_kept_apart(values), inputs, dimensions)
+    restored = inputs[given_count:]
+    by_node = {given.node: given for given in inputs}
+    by_use = [by_node[node] for node in by_first_use(gm.graph)] + restored
 
     paths = {given.key: given.location.path for given in inputs if given.location.path}
     paths |= {key: value.path for key, value in realised.items() if value.path}
-    by_node = {given.node: given for given in inputs}
-    by_use = [by_node[node] for node in by_first_use(gm.graph)]
-    dimensions = traced_dimensions(frame, inputs, locate)
-    static_keys = frozenset(key for key, value in realised.items() if _had_no_symbol(value))
     order = [given.key for given in inputs]
     sizes: dict[GraphInput, Size] = {}
     if not RELEASE.is_reference:
@@ -75,6 +96,8 @@ def analyse(gm: fx.GraphModule) -> Analysis:
         declaration=declaration,
         function=_traced_function(gm.graph, frame, declaration, records_by_use),
         inputs=tuple(analysed.values()),
+        restored=tuple(analysed[given] for given in restored),
+        missing=tuple(missing),
         reference_order=tuple(order),
         paths=paths,
         dimensions=dimensions,
@@ -94,7 +117,13 @@ def weight_paths(module: nn.Module, names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locator) -> WalkedFrame:
+def _walk(
+    frame: Frame,
+    graph: fx.Graph,
+    inputs: list[GraphInput],
+    traced: Mapping[Key, dropped.Traced],
+    locate: Locator,
+) -> WalkedFrame:
     """Walk the frame's bytecode beside Dynamo's whole graph. `graph` may be a part of that."""
     modules = Modules(frame)
     regions = all_regions = _regions_or_none(graph, modules)
@@ -106,8 +135,18 @@ def _walk(frame: Frame, graph: fx.Graph, inputs: list[GraphInput], locate: Locat
     inputs = [given for given in inputs if given.role in ("tensor", "array", "int")]
     nodes = {given.key: given.node for given in inputs}
     movable = frozenset(i.key for i in inputs if i.role == "array" or not i.location.is_owned)
-    walk = search.walk(Trace(frame, nodes, movable, modules, all_regions or [], whole_matcher))
-    return WalkedFrame(frame, walk, modules, regions, matcher)
+    trace = Trace(
+        frame,
+        nodes,
+        movable,
+        modules,
+        all_regions or [],
+        whole_matcher,
+        {key: value.example for key, value in traced.items() if key not in nodes},
+        made_parameters(inputs),
+        random_values(inputs),
+    )
+    return WalkedFrame(frame, search.walk(trace), modules, regions, matcher)
 
 
 def _regions_or_none(graph: fx.Graph, modules: Modules) -> list[Region] | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from .._base.function import TracedFunction
 from .._base.paths import AccessPath, Key
 from .._dynamo.examples import Dimension
 from .._dynamo.frame import Frame
@@ -18,7 +19,6 @@ from .._layers.regions import Region
 from .._records import Input
 from .._walk.result import WalkResult
 from .declaration import Declaration
-from .function import TracedFunction
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +53,10 @@ class Analysis:
     declaration: Declaration
     function: TracedFunction
     inputs: tuple[AnalysedInput, ...]
+    # The last of those, which torch 2.3 passed and Dynamo does not. Their nodes are not in `gm`.
+    restored: tuple[AnalysedInput, ...]
+    # Further ones that 2.3 passed, and that compat cannot pass.
+    missing: tuple[Key, ...]
     # Every value in the order in which torch 2.3 realised it, with its access path.
     reference_order: tuple[Key, ...]
     paths: Mapping[Key, AccessPath]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from .._base.paths import Key
-from .._dynamo.examples import Dimension, expression
+from .._dynamo.examples import Dimension
 from .._dynamo.inputs import GraphInput
 
 InputType = TypeVar("InputType", bound=GraphInput)
@@ -35,7 +35,7 @@ def place_sizes(
     """
     by_key = {given.key: given for given in inputs if given.role != "size"}
     # Of several inputs for one size, the first is the one that stays.
-    unplaced = {expression(size.value): size for size in inputs[::-1] if size.role == "size"}
+    unplaced = {size.size: size for size in inputs[::-1] if size.role == "size"}
     order: list[InputType] = []
     sizes: dict[InputType, Size] = {}
     numbers: dict[Hashable, int] = {}

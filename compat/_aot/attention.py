@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
-from .._dynamo import aten
-from .._dynamo.aten import value_of
+from .._dynamo.aten import graphs as aten
+from .._dynamo.aten.graphs import value_of
 from .._dynamo.examples import example_of, hint, is_plain_tensor
 from .rewriting import (
     Context,

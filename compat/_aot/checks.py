@@ -16,7 +16,7 @@ import torch
 from torch import fx, nn
 from torch.nn import functional
 
-from .._dynamo import aten
+from .._dynamo.aten import graphs as aten
 from .._dynamo.graphs import output_node, outputs_of
 from .._dynamo.inputs import placeholders
 from .results import BoxedCode, boxed

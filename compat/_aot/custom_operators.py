@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from .._dynamo import aten
+from .._dynamo.aten import graphs as aten
 from .rewriting import Context, Outcome, decompose_if_requested, inherited_meta
 
 ops = torch.ops.aten

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from .._base.code import Code
-from .._dynamo.aot_autograd import torch_decompositions
-from .._dynamo.dispatch import intercepting
+from .._dynamo.aten.aot_autograd import torch_decompositions
 from .._dynamo.examples import hint
+from .._dynamo.running.dispatch import intercepting
 
 ops = torch.ops.aten
 Function = TypeVar("Function", bound=Code)

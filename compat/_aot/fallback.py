@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 from torch import fx, nn
 
-from .. import _backend_call as backend_call
+from .._backend import running
 from .._base.code import Code, accepted_keywords
 from .._dynamo import tracing
-from .._dynamo.aot_autograd import MODULE_OF, Partitioned, torch_function
+from .._dynamo.aten.aot_autograd import MODULE_OF, Partitioned, torch_function
+from .._dynamo.exceptions import is_ours
 from .._dynamo.release import RELEASE
-from .._faults import as_problem, is_ours
+from .._problems.faults import as_problem
 from .lowering import AotHooks, Partitioner
 from .translator import Translator
 
@@ -33,7 +34,7 @@ def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result |
         if not is_ours(error):
             raise
         problem = as_problem(error, task, outcome)
-    backend_call.report_from_aot(problem)
+    running.report_from_aot(problem)
     return None
 
 
@@ -57,7 +58,7 @@ def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Ke
     with _tracing_context():
         partition_fn = _for_torch(keywords["partition_fn"])
         code = call(function, module, keywords | {"partition_fn": partition_fn})
-    backend_call.report_from_aot(problem)
+    running.report_from_aot(problem)
     return code
 
 
@@ -66,7 +67,7 @@ def _lower_as_on_2_3(
 ) -> Code:
     translator = Translator(keywords["decompositions"])
     names = "fw_compiler", "bw_compiler", "inference_compiler", "partition_fn"
-    hooks = AotHooks(backend_call.origin_of(module, count), translator, *map(keywords.get, names))  # type: ignore[arg-type]
+    hooks = AotHooks(running.origin_of(module, count), translator, *map(keywords.get, names))  # type: ignore[arg-type]
     if not RELEASE.is_reference:
         module = translator.with_old_calls(module)
         keywords = keywords | {"decompositions": translator.tracing_table}
@@ -76,7 +77,7 @@ def _lower_as_on_2_3(
 
 def _tracing_context() -> contextlib.AbstractContextManager[object]:
     """Bring back the context that `isolate` hides. Without it, AOTAutograd fixes dynamic sizes."""
-    hidden = backend_call.hidden_context()
+    hidden = running.hidden_context()
     return tracing.using_context(hidden) if hidden else contextlib.nullcontext()
 
 
@@ -99,5 +100,5 @@ def partition(
         problem = as_problem(error, "partition a graph", "This torch chooses the saved tensors")
     torchs: Partitioner = getattr(sys.modules[MODULE_OF[name]], name)
     graphs = torchs(joint, inputs, **accepted_keywords(torchs, keywords))
-    backend_call.report_from_aot(problem)
+    running.report_from_aot(problem)
     return graphs

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 
 from torch import fx
 
-from .._dynamo import aot_autograd, aten
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten import graphs as aten
 from .._dynamo.examples import storages
 from .._dynamo.graphs import outputs_of
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from .._backend_call import GraphOrigin
+from .._backend.running import GraphOrigin
+from .._base.boundary import call_outside
 from .._base.code import Code, accepted_keywords
-from .._dynamo import aot_autograd
-from .._dynamo.aot_autograd import Partitioned
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten.aot_autograd import Partitioned
 from .._dynamo.graphs import outputs_of
 from .._dynamo.release import RELEASE
-from .._faults import call_outside
 from . import reporting, results
 from .checks import Checks
 from .joint import IS_LOWERED_BY_COMPAT, MERGED_GRADIENTS, WRITES_ARGUMENTS

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._base import static
+from .._base.boundary import call_outside
 from .._base.code import Code
-from .._dynamo import aten
-from .._dynamo.aot_autograd import torch_decompositions, torch_function
+from .._dynamo.aten import graphs as aten
+from .._dynamo.aten.aot_autograd import torch_decompositions, torch_function
 from .._dynamo.release import RELEASE
-from .._faults import call_outside
 from . import reference
 from .table import Translation, rows_by_target
 

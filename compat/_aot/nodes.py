@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from .._dynamo import aten
-from .._dynamo.aten import value_of
+from .._dynamo.aten import graphs as aten
+from .._dynamo.aten.graphs import value_of
 from .joint import memory_of
 from .rewriting import Context, Outcome, erase_if_unused, retarget
 

@@ -13,8 +13,9 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from .._dynamo import aot_autograd, aten
-from .._dynamo.aot_autograd import Partitioned
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten import graphs as aten
+from .._dynamo.aten.aot_autograd import Partitioned
 from .._dynamo.examples import SYMBOLIC, hint
 from .._dynamo.graphs import attribute_of
 from . import checks, reference

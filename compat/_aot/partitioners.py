@@ -8,8 +8,8 @@ from typing import Any
 from torch import fx
 
 from .._base.code import accepted_keywords
-from .._dynamo import aot_autograd
-from .._dynamo.aot_autograd import Partitioned
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten.aot_autograd import Partitioned
 from .._dynamo.release import RELEASE
 from . import joint as joint_graphs
 from . import partition

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from .._dynamo import aten
+from .._dynamo.aten import graphs as aten
 
 _FACTS = json.loads(Path(__file__).with_name("reference.json").read_text("utf-8"))
 # The signature of each operator that could reach a graph of AOTAutograd's, by a name like `mm.out`.

@@ -8,8 +8,9 @@ import operator
 
 from torch import fx
 
-from .._analysis.function import TracedFunction
-from .._dynamo import aot_autograd, aten
+from .._base.function import TracedFunction
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten import graphs as aten
 from .._dynamo.graphs import outputs_of
 from .._dynamo.inputs import placeholders
 from .._dynamo.operators import display_name

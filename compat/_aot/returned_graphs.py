@@ -9,7 +9,7 @@ from collections.abc import Callable
 from torch import fx
 
 from .._base.code import Code
-from .._dynamo import aten
+from .._dynamo.aten import graphs as aten
 from .._dynamo.release import RELEASE
 from . import reporting
 from .fallback import attempt

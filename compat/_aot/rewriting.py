@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from .._base.code import Code
-from .._dynamo import aten
-from .._dynamo.aten import value_of
+from .._dynamo.aten import graphs as aten
+from .._dynamo.aten.graphs import value_of
 from .._dynamo.examples import expression, hint
 from .._dynamo.graphs import is_erased, output_node
 from .._dynamo.inputs import placeholders

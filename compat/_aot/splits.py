@@ -16,7 +16,7 @@ import torch
 from torch import fx, nn
 
 from .._base.code import Code
-from .._dynamo import aten
+from .._dynamo.aten import graphs as aten
 from .._dynamo.examples import example_of, was_written
 from .rewriting import Context, Outcome, Slice, inline
 

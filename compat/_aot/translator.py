@@ -11,11 +11,13 @@ import torch
 from torch import fx
 
 from .._base.code import Code
-from .._dynamo import aot_autograd, aten, graphs
-from .._dynamo.effects import Effects
+from .._dynamo import graphs
+from .._dynamo.aten import aot_autograd
+from .._dynamo.aten import graphs as aten
 from .._dynamo.examples import example_of, storages
 from .._dynamo.inputs import placeholders
 from .._dynamo.operators import display_name
+from .._graphs.effects import Effects
 from . import attention, checks, members, reference, splits
 from .joint import Sides
 from .rewriting import Context, Outcome, Slice, inline

@@ -27,3 +27,14 @@ def make_boxed_func(f: Code) -> Code:
 
     vars(boxed)["_boxed_call"] = True
     return functools.update_wrapper(boxed, f, updated=())
+
+
+def generate(source: str, scope: dict[str, Any]) -> Code:
+    """Return the one function that the source defines, with this scope as its globals.
+
+    For what runs at every call, generated code is measurably faster than a generic closure.
+    """
+    defined: dict[str, Code] = {}
+    exec(compile(source, "<compat>", "exec"), scope, defined)
+    (function,) = defined.values()
+    return function

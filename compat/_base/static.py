@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 MISSING: Any = object()
-MODULE_STORES = ("_parameters", "_buffers", "_modules")
+TENSOR_STORES = ("_parameters", "_buffers")
+MODULE_STORES = (*TENSOR_STORES, "_modules")
 SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 _mro = type.__dict__["__mro__"].__get__

@@ -9,90 +9,100 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .._dynamo.effects import Effects, has_hidden_effects, needs_own_dispatch
 from .._dynamo.examples import example_of, storages
 from .._dynamo.graphs import attribute_of, outputs_of
 from .._dynamo.inputs import placeholders
-from .._rewrite.layer_copies import tensors_of
+from .._graphs.effects import Effects, has_hidden_effects
 from .._rewrite.layout import Layout
-from .gradients import leaves_behind
+from .gradients import leaves_behind, tensors_in
 
 
 @dataclass(frozen=True)
 class GraphFacts:
-    """What a trace does with its operands: Dynamo's arguments, followed by the `kept_weights`.
-
-    A weight is named by its position among the operands.
-    """
+    """What a trace does with its operands. Weights go by their names in the layout."""
 
     gm: fx.GraphModule
-    # Dynamo does not pass every weight. Its graph holds them on torch 2.4, and under
-    # `install_free_tensors`. These are the tensors that it holds, and this model's in their place.
-    traced_weights: Sequence[torch.Tensor]
-    kept_weights: Sequence[torch.Tensor]
-    written_weights: Sequence[int]
-    differentiated_weights: Sequence[int]
+    layout: Layout
+    written_weights: frozenset[str]
+    # The positions of Dynamo's other arguments that it changes in place.
+    written_inputs: tuple[int, ...]
+    differentiated_weights: frozenset[str]
     # The weights inside layers that Dynamo's graph calls. It does not show which get a gradient.
-    layer_weights: Sequence[int]
-    # It overwrites an input that is no weight, or calls code whose effects it does not show.
-    has_other_effects: bool
-    # It has an operator that cannot run while a trial watches.
-    bars_trial: bool
+    layer_weights: frozenset[str]
+    # The counts of batches of such layers in evaluation mode, which nothing reads.
+    unread_weights: frozenset[str]
+    # It has effects that cannot be undone, or calls code whose effects it does not show.
+    has_hidden_effects: bool
 
     @classmethod
-    def of(
-        cls, gm: fx.GraphModule, layout: Layout, model_weights: Mapping[str, torch.Tensor]
-    ) -> GraphFacts:
-        """Return the facts for the model that has these weights, by their nodes' names."""
-        readers = [node for node in gm.graph.nodes if node.op == "get_attr"]
-        reader_of = {id(attribute_of(gm, node.target)): node for node in readers}
-        traced = _held_tensors(gm) if layout.keeps_weights or layout.attributes else []
-        positions = {id(tensor): n for n, tensor in enumerate(traced, len(layout.inputs))}
-        examples = [example_of(node) for node in placeholders(gm.graph)]
-        # A weight inside a layer has no node, and so no example.
-        examples += [example_of(reader_of[key]) if key in reader_of else None for key in positions]
-        weights = {layout.given_positions[name] for name in layout.weights} | {*positions.values()}
-        memory = Effects(gm.graph).written
-        written = {n for n, example in enumerate(examples) if storages(example) & memory}
-        statistics = set(map(id, _running_statistics(gm)))
-        written |= {position for key, position in positions.items() if key in statistics}
+    def of(cls, gm: fx.GraphModule, layout: Layout) -> GraphFacts:
+        nodes = {node.name: node for node in gm.graph.nodes}
+        effects, inputs = Effects(gm.graph), placeholders(gm.graph)
+        examples = {name: example_of(nodes[name]) for name in layout.held_weights if name in nodes}
+        written = {name for name in examples if storages(examples[name]) & effects.written}
+        written_inputs = [
+            position
+            for position, node in enumerate(inputs)
+            if storages(example_of(node)) & effects.written
+            and (node.name not in written or node.name in layout.order)
+        ]
         results = [example_of(node) for node in outputs_of(gm.graph) if isinstance(node, fx.Node)]
-        leaves = leaves_behind(results, examples)
-        own = {
-            key: model_weights[node.name]
-            for key, node in reader_of.items()
-            if node.name in layout.attributes
-        }
+        operands = [*map(example_of, inputs), *examples.values()]
+        results += [example_of(inputs[position]) for position in written_inputs]
+        leaves = leaves_behind(results, operands)
+        in_layers = frozenset(layout.attributes.keys() - nodes.keys())
+        statistics = {name for name in in_layers if _is_statistic(gm, name)}
+        updated = {name for name in statistics if _holder(gm, name).training}
         return cls(
             gm,
-            traced,
-            [own.get(id(tensor), tensor) for tensor in traced],
-            sorted(written & weights),
-            [position for position in weights if id(examples[position]) in leaves],
-            [position for key, position in positions.items() if key not in reader_of],
-            bool(written - weights) or has_hidden_effects(gm),
-            needs_own_dispatch(gm),
+            layout,
+            frozenset(written | updated),
+            tuple(written_inputs),
+            frozenset(name for name in examples if id(examples[name]) in leaves),
+            in_layers,
+            frozenset(n for n in statistics - updated if n.endswith("num_batches_tracked")),
+            has_hidden_effects(gm) or not effects.reshaped.isdisjoint(map(id, operands)),
         )
 
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.written_weights or self.written_inputs or self.has_hidden_effects)
+
+    def misses_gradients(
+        self, results: object, args: Sequence[object], weights: Mapping[str, torch.Tensor]
+    ) -> bool:
+        """Tell whether the results have gradients, but not for each weight that should get one."""
+        if not any(result.requires_grad for result in tensors_in(results)):
+            return False
+        operands = [*args, *weights.values()]
+        given = [arg for at, arg in enumerate(operands) if at not in self.written_inputs]
+        reached = leaves_behind(results, given)
+        unreached = {name for name, weight in weights.items() if id(weight) not in reached}
+        if unreached & self.differentiated_weights:
+            return True
+        # A layer's weight may need no gradient, so only one for an unknown tensor shows a copy.
+        has_unknown_leaf = not reached <= set(map(id, operands))
+        in_layers = unreached & self.layer_weights
+        return has_unknown_leaf and any(weights[name].requires_grad for name in in_layers)
+
     def run_graph(self, *operands: object) -> object:
-        """Run Dynamo's graph on these operands, without changing the graph or its layers."""
-        if not self.traced_weights:
-            return self.gm.forward(*operands)
-        count = len(operands) - len(self.traced_weights)
-        replacements = dict(zip(map(id, self.traced_weights), operands[count:], strict=True))
-        return copy.deepcopy(self.gm, replacements).forward(*operands[:count])
+        """Run Dynamo's graph on its arguments, followed by the layout's `attributes`."""
+        count = len(operands) - len(self.layout.attributes)
+        args = self.layout.without_restored(operands[:count])
+        if not self.layout.attributes:
+            return self.gm.forward(*args)
+        targets = {node.name: node.target for node in self.gm.graph.nodes}
+        traced = (attribute_of(self.gm, targets.get(n, n)) for n in self.layout.attributes)
+        replacements = dict(zip(map(id, traced), operands[count:], strict=True))
+        return copy.deepcopy(self.gm, replacements).forward(*args)
 
 
-def _held_tensors(gm: fx.GraphModule) -> list[torch.Tensor]:
-    """Return the tensors that the graph holds, each once.
-
-    A layer's count of batches is left out. Evaluation does not read it, so it would look copied.
-    """
-    tensors = (t for name, t in tensors_of(gm) if not name.endswith(".num_batches_tracked"))
-    return list({id(tensor): tensor for tensor in tensors}.values())
+def _holder(gm: fx.GraphModule, dotted_name: str) -> torch.nn.Module:
+    return gm.get_submodule(dotted_name.rpartition(".")[0])
 
 
-def _running_statistics(gm: fx.GraphModule) -> list[torch.Tensor]:
-    """Return the buffers that the graph's normalisation layers update."""
-    layers = (layer for layer in gm.modules() if getattr(layer, "track_running_stats", False))
-    return [buffer for layer in layers if layer.training for buffer in layer.buffers()]
+def _is_statistic(gm: fx.GraphModule, dotted_name: str) -> bool:
+    """Tell whether it is a buffer that a normalisation layer updates in training."""
+    layer, name = _holder(gm, dotted_name), dotted_name.rpartition(".")[2]
+    is_buffer = name in dict(layer.named_buffers(recurse=False))
+    return is_buffer and bool(getattr(layer, "track_running_stats", False))

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.code import Code
+from .._dynamo.running.dispatch import autocast_settings, leaves_of
 from ..errors import CompatError
-from .trial import tensors_in
+from .digest import digests
 
-Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
+_UPDATED_TOO_EARLY = (
+    "A weight has been updated between the forward and the backward pass. The backend has copied "
+    "the weights, so compat needs their earlier values. Use wrap(..., weights='inputs')."
+)
 
 
 def leaves_behind(results: object, inputs: Iterable[object] = ()) -> set[int]:
@@ -35,46 +39,49 @@ def leaves_behind(results: object, inputs: Iterable[object] = ()) -> set[int]:
     return reached
 
 
-def save_surroundings(args: Sequence[object]) -> Surroundings:
-    """Return a context manager that brings back the present random state and autocast settings."""
-    devices = {tensor.device for tensor in tensors_in(args)} | {torch.device("cpu")}
-    kinds = [kind for kind in {d.type for d in devices} if torch.amp.is_autocast_available(kind)]
-    autocasts = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
-    generators = random_generators(args)
-    states = [generator.get_state() for generator in generators]
-
-    @contextlib.contextmanager
-    def restored() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for generator, state in zip(generators, states, strict=True):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
-            for settings in autocasts:
-                stack.enter_context(torch.autocast(*settings))
-            yield
-
-    return restored
+def tensors_in(value: object) -> list[Tensor]:
+    """Return the tensor, or those in nested lists and tuples."""
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
-def random_generators(args: Sequence[object]) -> list[torch.Generator]:
-    """Return the default generators of the CPU and of the GPUs that these tensors are on."""
-    indices = {tensor.device.index for tensor in tensors_in(args) if tensor.is_cuda}
-    return [torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)]
+def recomputed(graph: Code, args: Sequence[object], results: Sequence[object]) -> Sequence[object]:
+    """Return the results, with a backward pass that runs `graph` on `args` again.
 
-
-def with_gradients_of(
-    graph: Code | None,
-    args: Sequence[object],
-    results: Sequence[object],
-    surroundings: Surroundings,
-) -> tuple[object, ...]:
-    """Return the results, with a backward pass that runs Dynamo's `graph` on `args` again.
-
-    Without a graph, which is for one that overwrites its inputs, the backward pass raises.
+    The graph must have no effect and draw no random number.
     """
+    # The caller may change an input before the backward pass, where eager would not have saved it.
+    kept = [
+        arg.clone() if isinstance(arg, Tensor) and not isinstance(arg, nn.Parameter) else arg
+        for arg in args
+    ]
+    weights = {str(n): arg for n, arg in enumerate(args) if isinstance(arg, nn.Parameter)}
+    before = digests(weights)
+    autocasts = autocast_settings({"cpu", *(tensor.device.type for tensor in tensors_in(args))})
+
+    def run_again(*operands: object) -> object:
+        if digests(weights) != before:
+            raise CompatError(_UPDATED_TOO_EARLY)
+        with contextlib.ExitStack() as stack:
+            for device_type, keywords in autocasts.items():
+                stack.enter_context(torch.autocast(device_type, **keywords))
+            return graph(*operands)
+
+    return _tied(run_again, kept, results)
+
+
+def refused(message: str, args: Sequence[object], results: Sequence[object]) -> Sequence[object]:
+    """Return the results, with a backward pass that raises CompatError."""
+
+    def refuse(*operands: object) -> object:
+        raise CompatError(message)
+
+    return _tied(refuse, args, results)
+
+
+def _tied(graph: Code, args: Sequence[object], results: Sequence[object]) -> Sequence[object]:
     positions = [n for n, r in enumerate(results) if isinstance(r, Tensor) and r.requires_grad]
     values = [result.detach() for result in tensors_in([results[n] for n in positions])]
-    tied = _Recomputed.apply((graph, positions, surroundings, values), *args)
+    tied = _Recomputed.apply((graph, positions, values), *args)
     by_position = dict(zip(positions, tied, strict=True))
     return tuple(by_position.get(position, result) for position, result in enumerate(results))
 
@@ -82,31 +89,38 @@ def with_gradients_of(
 class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Any, *args: object) -> tuple[Tensor, ...]:
-        ctx.graph, ctx.positions, ctx.surroundings, values = call
+        ctx.graph, ctx.positions, values = call
         ctx.numbers = [None if isinstance(arg, Tensor) else arg for arg in args]
         ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))  # type: ignore[arg-type]
+        # Zeros for an unused result would give nan, or a gradient where eager gives none.
+        ctx.set_materialize_grads(False)
         return tuple(values)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.graph is None:
-            raise CompatError(
-                "The backend has copied the model's weights, so they would get no gradients. To "
-                "train with it, use wrap(..., weights='inputs')."
-            )
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         is_differentiated = torch.is_grad_enabled()
-        with torch.enable_grad(), ctx.surroundings():
+        with torch.enable_grad():
             # Each view keeps one argument's gradient apart from the others', and from its hooks.
             args = [
                 number if tensor is None else tensor.view_as(tensor)
                 for number, tensor in zip(ctx.numbers, ctx.saved_tensors, strict=True)
             ]
             results = ctx.graph(*args)
+        used = {
+            position: gradient
+            for position, gradient in zip(ctx.positions, gradients, strict=True)
+            if gradient is not None and results[position].requires_grad
+        }
+        if not used:
+            return (None,) * len(ctx.needs_input_grad)
         needed = [arg for arg, needs in zip(args, ctx.needs_input_grad[1:], strict=True) if needs]
-        outputs = [results[position] for position in ctx.positions]
         found = iter(
             torch.autograd.grad(
-                outputs, needed, gradients, create_graph=is_differentiated, allow_unused=True
+                [results[position] for position in used],
+                needed,
+                list(used.values()),
+                create_graph=is_differentiated,
+                allow_unused=True,
             )
         )
         return tuple(next(found) if needs else None for needs in ctx.needs_input_grad)

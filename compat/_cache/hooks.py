@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._base.code import Call, Code
 from .._dynamo import modules
-from .._dynamo.fakes import is_being_traced
+from .._dynamo.running.fakes import is_being_traced
 from .._rewrite.rebuild import LayerCopy
 
 # For the call under way: by the id of a layer's copy, what to call in its place.

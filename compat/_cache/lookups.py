@@ -1,6 +1,6 @@
 """Notice that a weight or a layer has been replaced, where Dynamo neither passes nor guards it.
 
-That is the case under `torch._dynamo.config.install_free_tensors`.
+That is the case on torch 2.4, and under `torch._dynamo.config.install_free_tensors`.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from .._base.code import generate
 from .._dynamo.guards import dict_version_reader
 from .._dynamo.sources import Step
 
@@ -49,6 +50,4 @@ def _repeating(steps: Iterable[Step]) -> Callable[[], bool]:
     source = f"""def differs():
     try: return {" or ".join(differences) or False}
     except LookupError: return True"""
-    exec(compile(source, "<compat lookups>", "exec"), scope)
-    differs: Callable[[], bool] = scope.pop("differs")
-    return differs
+    return generate(source, scope)

@@ -12,13 +12,12 @@ from torch import nn
 from .._base import static
 from .._dynamo import modules
 from .._dynamo.frame import FrameFinder
-from .._dynamo.sources import Locator, Source, follower, variable_of
+from .._dynamo.release import RELEASE
+from .._dynamo.sources import NOT_FOUND, Locator, Source, follower, variable_of
 from .._rewrite.editor import ModelState
 from .._rewrite.layout import Layout, Part
 from ..errors import CompatError
 
-# The compiled function is not the caller, or a guard filter has let another kind of model through.
-_NOT_FOUND = (LookupError, AttributeError, TypeError)
 UNKNOWN_WEIGHTS = (
     "Under torch._dynamo.config.install_free_tensors, a graph runs other models with the weights "
     "of the first, and here compat cannot check which weights a call has. Turn that setting off."
@@ -42,13 +41,19 @@ class Model:
 class ModelFinder:
     """Follows Dynamo's sources through the variables of the compiled function's frame."""
 
-    def __init__(self, layout: Layout, locate: Locator, code: CodeType) -> None:
+    def __init__(self, layout: Layout, locate: Locator, code: CodeType, traced: ModelState) -> None:
         self._layout = layout
+        self._integers = {name for name, value in traced.numbers.items() if type(value) is int}
+        # On torch 2.4 a trace serves one model, which Dynamo's graph keeps alive in any case.
+        self._only_model = traced if RELEASE.keeps_weights else None
         self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
         layers = {key: layer.source for key, layer in layout.layers.items()}
         parts: list[tuple[Part, Source]] = [*layout.held_weights.items(), *layers.items()]
         owners = {part: locate.owner_source(source) for part, source in parts}
         self._owner_sources = {part: owner for part, owner in owners.items() if owner is not None}
+        # The names by which the history knows each part and its owner.
+        self.paths = {part: str(locate(source).path) for part, source in parts}
+        self.owner_paths = {part: str(locate(s).path) for part, s in self._owner_sources.items()}
         # Calls that agree in their weights and in these objects are taken to have the same layers.
         identifying = list(dict.fromkeys(self._owner_sources.values()))
         for layer in layout.layers.values():
@@ -71,24 +76,28 @@ class ModelFinder:
         """Return the ids of this call's owning modules, and of layers that no weight identifies."""
         try:
             return list(map(id, self._fast_frames.call_with_variables(self._follow_identifying)))
-        except _NOT_FOUND:
+        except NOT_FOUND:
             return ()
 
     def model(self, args: Sequence[Any]) -> Model:
         """Return the model of the running call, to which Dynamo has given these arguments."""
         layout = self._layout
         weights = {name: args[layout.given_positions[name]] for name in layout.weights}
-        floats = {name: args[layout.given_positions[name]].item() for name in layout.floats}
+        given = {name: args[layout.given_positions[name]] for name in layout.numbers}
+        numbers = {n: value if n in self._integers else value.item() for n, value in given.items()}
         try:
             scopes = self._slow_frames.call_with_variables(lambda local, glob: (dict(local), glob))
             layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
             found = map(_as_owner, self._follow_owners(*scopes))
             owners = dict(zip(self._owner_sources, found, strict=True))
             weights.update(zip(layout.attributes, self._follow_attributes(*scopes), strict=True))
-        except _NOT_FOUND as error:
+        except NOT_FOUND as error:
+            if self._only_model:
+                traced = self._only_model
+                return Model(ModelState({**traced.weights, **weights}, numbers, traced.layers))
             if layout.attributes:
                 raise CompatError(UNKNOWN_WEIGHTS) from error
-            return Model(ModelState(weights, floats))
+            return Model(ModelState(weights, numbers))
         is_global = modules.has_global_hooks()
         hooked_layers = {
             key: layer
@@ -97,7 +106,7 @@ class ModelFinder:
         }
         ids = list(map(id, self._follow_identifying(*scopes)))
         return Model(
-            ModelState(weights, floats, layers), Locator(*scopes), owners, hooked_layers, ids
+            ModelState(weights, numbers, layers), Locator(*scopes), owners, hooked_layers, ids
         )
 
 
@@ -115,10 +124,11 @@ def _as_owner(value: Any) -> object:
 
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:
-    """Return an identity for each weight, layer and float: its id, or a float's value."""
+    """Return an identity for each weight, layer and number: its id, or a number's value."""
     by_part: dict[Part, object] = {name: id(weight) for name, weight in state.weights.items()}
+    by_part.update({n: (by_part[n], state.weights[n].shape) for n in layout.resized_weights})
     # As text, 0.0 differs from -0.0 and nan equals itself.
-    by_part.update({name: str(value) for name, value in state.floats.items()})
+    by_part.update({name: str(value) for name, value in state.numbers.items()})
     for key, layer in layout.layers.items():
         # For torch's own layers, Dynamo's guards cover everything that the copy uses.
         if layer.has_user_code:

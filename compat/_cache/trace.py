@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from .._dynamo.saved_inputs import SavedInputs
-from .._dynamo.stub import TraceSettings
+from .._base.changes import ChangeHistory
+from .._dynamo.stub.function import TraceSettings
+from .._dynamo.stub.saved_inputs import SavedInputs
 from .._rewrite.layout import Layout
 from .model import ModelFinder
 
@@ -21,5 +22,5 @@ class SharedTrace:
     finder: ModelFinder
     settings: TraceSettings
     inputs: SavedInputs
-    # The backend uses AOTAutograd. Any other may take a float input for a constant.
-    takes_floats: bool
+    # That of the traced function, which its other traces share.
+    history: ChangeHistory

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from .aten import value_of
+from .aten.graphs import value_of
 from .examples import SYMBOLIC
 from .inputs import placeholders
-from .shared_state import count_traced_operators
+from .stub.shared_state import count_traced_operators
 from .tracing import current_context, has_used_aot_autograd
 
 

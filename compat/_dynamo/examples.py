@@ -56,6 +56,11 @@ def float_symbol(example: object) -> Any:
     return symbol if is_symbol(symbol) else None
 
 
+def constant_of(example: object) -> Any:
+    """Return the real value of a fake tensor that was computed from constants alone, or None."""
+    return example.constant if isinstance(example, torch._subclasses.FakeTensor) else None
+
+
 def hint(value: object) -> Any:
     """Return the value that a symbolic number has in this call, or None."""
     return getattr(value.node, "hint", None) if isinstance(value, SYMBOLIC) else value

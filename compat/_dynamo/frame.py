@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NoReturn, TypeVar
@@ -36,6 +36,8 @@ class Frame:
     break_line: int | None = None
     # Dynamo's OutputGraph, for this package only. None once guards can no longer be added.
     output: Any = None
+    # Dynamo's record of each tensor and integer that it has looked at, if any has a symbol.
+    symbolic_fakes: Sequence[Any] = ()
 
     @functools.cached_property
     def break_offsets(self) -> tuple[int, ...]:
@@ -151,7 +153,8 @@ def current_frame(gm: fx.GraphModule) -> Frame | None:
         return None
     output = tx.output
     line = tx.lineno if output.compile_subgraph_reason.graph_break else None
-    return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output)
+    fakes = _symbolic_fakes(output.shape_env)
+    return Frame(tx.f_code, tx.f_locals, tx.f_globals, output.graph, line, output, fakes)
 
 
 def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
@@ -164,7 +167,12 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
         variables.get("graph_capture_output") or variables["dynamo_output"].tracer_output
     ).output_graph
     code = variables["fn"].__code__
-    return Frame(code, captured.local_scope, captured.global_scope, gm.graph)
+    fakes = _symbolic_fakes(captured.shape_env)
+    return Frame(code, captured.local_scope, captured.global_scope, gm.graph, None, None, fakes)
+
+
+def _symbolic_fakes(shape_env: Any) -> Sequence[Any]:
+    return list(shape_env.tracked_fakes or ()) if shape_env.var_to_range else ()
 
 
 def has_source_file(function: FunctionType) -> bool:
@@ -215,6 +223,12 @@ def dynamos_backend(gm: fx.GraphModule) -> object:
     for name in ("_torchdynamo_orig_backend", "compiler_fn"):
         backend = getattr(backend, name, backend)
     return backend
+
+
+def is_read_again(gm: fx.GraphModule) -> bool:
+    """Tell whether Dynamo will pass the compiled code the inputs that this graph has by then."""
+    frame = current_frame(gm)
+    return frame is not None and frame.graph is gm.graph
 
 
 def filters_guards() -> bool:

@@ -12,6 +12,7 @@ from torch import fx, nn
 from .._base.code import Code
 from .examples import is_scalar
 from .inputs import placeholders
+from .release import RELEASE
 from .sources import Source, is_from_variable, weight_source
 
 # `_backend_id` is left out on purpose. Under that id precompile caching would store the backend's
@@ -94,6 +95,33 @@ def copy_node(
     return copy
 
 
+class InputWatch:
+    """Reads a graph's placeholders again after the backend has returned, as Dynamo does."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._nodes = placeholders(graph)
+        self._arguments = [node.meta.get("grapharg") for node in self._nodes]
+
+    def remaining(self) -> Sequence[int]:
+        """Return the earlier position of each placeholder that the graph has now."""
+        by_node = {node: position for position, node in enumerate(self._nodes)}
+        by_argument = {id(a): position for position, a in enumerate(self._arguments) if a}
+        positions = [
+            by_argument.get(id(node.meta.get("grapharg")), by_node.get(node))
+            for node in placeholders(self._graph)
+        ]
+        known = [position for position in positions if position is not None]
+        # Dynamo has no value for a placeholder of the backend's own, so its code must fill that in.
+        return known if len(known) == len(positions) else range(len(self._nodes))
+
+
+def forget_arguments(graph: fx.Graph) -> None:
+    """Drop the placeholders' references to one call's tensors, as Dynamo does in its own graph."""
+    for node in placeholders(graph):
+        node.meta.pop("grapharg", None)
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 
@@ -109,11 +137,12 @@ def source_of(gm: torch.nn.Module, target: object) -> Source:
 
 
 def unguarded_tensors(gm: fx.GraphModule) -> dict[str, Source]:
-    """Return the source of each tensor that `install_free_tensors` has put into Dynamo's graph.
+    """Return the source of each tensor that Dynamo's graph holds without a guard.
 
-    They go by their nodes' names. Dynamo runs such a graph for other models' tensors too.
+    It does so on torch 2.4, and under `install_free_tensors`. They go by their nodes' names.
     """
-    if not getattr(torch._dynamo.config, "install_free_tensors", False):
+    is_installed = getattr(torch._dynamo.config, "install_free_tensors", False)
+    if not is_installed and not (RELEASE.keeps_weights and not is_ddp_part(gm)):
         return {}
     readers = (node for node in gm.graph.nodes if node.op == "get_attr")
     tensors = (node for node in readers if torch.is_tensor(attribute_of(gm, node.target)))

@@ -12,56 +12,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from .._base.code import Code
+from .._base.changes import ChangeHistory
 from .._base.static import is_a
 from .frame import Frame
 from .modules import HOOK_STORES
 from .sources import Source, attribute_source
-
-# A value that has lasted for so many calls was worth its compilation. Only quicker changes count
-# towards the limits on how often a weight, a size or a number may change.
-STEADY_CALLS = 16
-
-
-@dataclass
-class GuardHistory:
-    """The values that compat has had Dynamo guard in earlier traces of one function."""
-
-    # By path: the values of a number, the shapes of a weight, or the hooks of a module.
-    values: dict[str, set[Hashable]] = field(default_factory=dict)
-    # The guarded values that are new since the function last ran steadily without a new trace.
-    recent_values: dict[str, set[Hashable]] = field(default_factory=dict)
-    # The number of calls since the latest trace. Only traces in which compat fixed a size count.
-    calls: int = 0
-    # An earlier trace was exempted from the recompile limit, or counts for one instance only.
-    has_hidden_trace: bool = False
-
-    def count_others(self, path: str, value: Hashable) -> int:
-        """Return how many other values have been guarded at this path."""
-        return len(self.values.get(path, set()) - {value})
-
-    def count_recent_others(self, path: str, value: Hashable) -> int:
-        """Return how many other values have been guarded at this path in quick succession."""
-        return (
-            0 if self.calls >= STEADY_CALLS else len(self.recent_values.get(path, set()) - {value})
-        )
-
-    def add(self, values: Mapping[str, Hashable]) -> None:
-        if self.calls >= STEADY_CALLS:
-            self.recent_values.clear()
-        self.calls = 0
-        for path, value in values.items():
-            self.values.setdefault(path, set()).add(value)
-            self.recent_values.setdefault(path, set()).add(value)
-
-    def counting(self, code: Code) -> Code:
-        """Return code that also counts its calls."""
-
-        def counted(*args: object) -> object:
-            self.calls += 1
-            return code(*args)
-
-        return counted
 
 
 @dataclass(frozen=True)
@@ -76,9 +31,9 @@ class Guards:
     holds_model: bool = False
 
 
-def history_of(frame: Frame) -> GuardHistory:
+def history_of(frame: Frame) -> ChangeHistory:
     """Return the function's history. It is among Dynamo's notes, so that a reset clears it."""
-    history: GuardHistory = frame.output.frame_state.setdefault("compat history", GuardHistory())
+    history: ChangeHistory = frame.output.frame_state.setdefault("compat history", ChangeHistory())
     return history
 
 
@@ -93,7 +48,7 @@ def install(frame: Frame, guards: Guards) -> None:
             dynamo.guards.install_guard(attribute_source(source, store).make_guard(check))
     history = history_of(frame)
     modules = [name for name, value in frame.locals.items() if is_a(value, nn.Module)]
-    if any(history.count_others(path, value) for path, value in guards.values.items()):
+    if any(history.count_other_guarded(path, value) for path, value in guards.values.items()):
         # The bare backend would not have needed this trace, so it counts against no limit.
         _count_only_for("<compat>", Guards, history)
     else:
@@ -102,10 +57,11 @@ def install(frame: Frame, guards: Guards) -> None:
         if guards.holds_model and modules:
             # Each instance has its own limit, as on 2.3, so that blocks of twelve widths compile.
             _count_only_for(modules[0], frame.locals[modules[0]], history)
-    history.add(guards.values)
+    for path, value in guards.values.items():
+        history.note_guarded(path, value)
 
 
-def _count_only_for(name: str, value: object, history: GuardHistory) -> None:
+def _count_only_for(name: str, value: object, history: ChangeHistory) -> None:
     """Have the trace count against the recompile limit only of frames with this variable.
 
     Dynamo goes by the objects in a trace's `id_matched_objs`. The guard here checks nothing.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,9 +10,8 @@ import torch
 from torch import fx, nn
 
 from .._base.paths import Key, NumberKey
-from .._base.static import MISSING, instance_dict, is_a
-from .examples import Dimension, dimensions, example_of
-from .frame import Frame
+from .._base.static import instance_dict, is_a
+from .examples import example_of, expression
 from .sources import Location, Locator, Source
 
 Role = Literal["tensor", "array", "size", "int", "float", "other"]
@@ -28,6 +28,8 @@ class GraphInput:
     source: Source
     location: Location
     key: Key
+    # For a size: the symbol or the integer that torch 2.3 knew it to equal.
+    size: Hashable
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
@@ -60,27 +62,20 @@ def _describe(node: fx.Node, locate: Locator) -> GraphInput:
                 value = value.item()
         else:
             role, key = "tensor", id(value)
-    return GraphInput(node, role, value, source, location, key)
+    size = expression(value) if role == "size" else None
+    return GraphInput(node, role, value, source, location, key, size)
 
 
-def traced_dimensions(
-    frame: Frame | None, inputs: list[GraphInput], locate: Locator
-) -> dict[Key, list[Dimension]]:
-    """Return the symbols of all that Dynamo looked at, dropped inputs included."""
-    if not any(graph_input.role in ("size", "int") for graph_input in inputs):
-        return {}
-    by_key = {
-        graph_input.key: dimensions(example_of(graph_input.node))
-        for graph_input in inputs
-        if graph_input.role in ("tensor", "array", "int")
-    }
-    for tracked in frame.output.tracked_fakes if frame and frame.output else ():
-        if symbols := dimensions(tracked.fake):
-            location = locate(tracked.source)
-            if location.value is not MISSING:
-                is_number = isinstance(tracked.fake, torch.SymInt)
-                by_key[NumberKey(str(location.path)) if is_number else id(location.value)] = symbols
-    return by_key
+def made_parameters(inputs: Sequence[GraphInput]) -> list[torch.Tensor]:
+    """Return the inputs that Dynamo makes where the code calls `nn.Parameter`."""
+    made = (given for given in inputs if type(given.source).__name__ == "SyntheticLocalSource")
+    return [given.value for given in made if is_a(given.value, nn.Parameter)]
+
+
+def random_values(inputs: Sequence[GraphInput]) -> dict[int, torch.Tensor]:
+    """Return the inputs that Dynamo draws from Python's `random`, by the number of the draw."""
+    drawn = (given for given in inputs if type(given.source).__name__ == "RandomValueSource")
+    return {given.source.random_call_index: given.value for given in drawn}
 
 
 def is_marked_dynamic(tensor: torch.Tensor) -> bool:

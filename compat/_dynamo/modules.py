@@ -6,6 +6,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch.nn.utils import parametrize
 
 from .._base import static
 from .._base.code import Code
-from .fakes import is_being_traced
 from .frame import Frame
+from .running.fakes import is_being_traced
 from .sources import Source
 
 _FORWARD_HOOK_STORES = ("_forward_pre_hooks", "_forward_hooks")
@@ -109,6 +110,17 @@ def _is_sequence(module: nn.Module) -> bool:
 def is_made_in_this_call(module: nn.Module) -> bool:
     """Tell whether the compiled function itself created the module, before a graph break."""
     return bool(torch._dynamo.mutation_guard.GenerationTracker.check(module))
+
+
+def is_container(module: nn.Module) -> bool:
+    """Tell whether the module only holds data, as the caches of transformers 4.44 do."""
+    has_forward = static.class_attribute(type(module), "forward") is not nn.Module.forward
+    return not has_forward and next(nn.Module.parameters(module), None) is None
+
+
+def is_converting(frame: FrameType) -> bool:
+    """Tell whether this is the frame in which `Module.to` and its like convert parameters."""
+    return frame.f_code is nn.Module._apply.__code__
 
 
 def is_replica(module: nn.Module) -> bool:

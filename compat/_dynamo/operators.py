@@ -143,6 +143,20 @@ def is_opaque(node: fx.Node) -> bool:
     return not is_builtin or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def written_operands(node: fx.Node) -> list[fx.Node]:
+    """Return the operands into which a registered operator writes, by its schema."""
+    target: Any = node.target
+    if isinstance(target, torch._ops.OpOverloadPacket) and len(target.overloads()) == 1:
+        target = getattr(target, target.overloads()[0])
+    written: list[fx.Node] = []
+    if isinstance(target, torch._ops.OpOverload):
+        for position, argument in enumerate(target._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                given = node.args[position : position + 1], node.kwargs.get(argument.name)
+                fx.map_arg(given, written.append)
+    return written
+
+
 def was_never_traced(node: fx.Node) -> bool:
     """Tell whether torch 2.3.1 had this function, but wrote something else or nothing for it."""
     name = qualified_name(node)

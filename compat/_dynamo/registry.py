@@ -7,12 +7,13 @@ import importlib.metadata
 import torch
 
 from .._base import static
-from .._faults import call_outside
+from .._base.boundary import call_outside
 from .inductor import INDUCTOR
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
 INSTANCE_HOOKS = ("backend_ctx_ctor",)
+_TORCHS_BACKENDS = ("torch._dynamo.backends.", "torch._inductor.", "torch._functorch.")
 
 
 def registered_names() -> list[str]:
@@ -32,6 +33,20 @@ def registered(name: str) -> object:
         # An entry point that registers itself on import, as OpenVINO's does, is refused as a
         # duplicate. It is registered by then.
         return call_outside(lookup, name)
+
+
+def is_torchs_own(backend: object) -> bool:
+    """Tell whether the backend or compiler comes with torch."""
+    is_inductor = static.class_attribute(type(backend), "compiler_name") == "inductor"
+    return is_inductor or static.module_name(backend).startswith(_TORCHS_BACKENDS)
+
+
+def compilers_of(backend: object) -> list[object]:
+    """Return the forward and inference compilers of a result of `aot_autograd`, or else none."""
+    keywords = static.instance_dict(backend).get("kwargs")
+    if not isinstance(keywords, dict) or "fw_compiler" not in keywords:
+        return []
+    return list(filter(None, [keywords["fw_compiler"], keywords.get("inference_compiler")]))
 
 
 def is_stateless(backend: object) -> bool:

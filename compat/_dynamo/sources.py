@@ -11,11 +11,16 @@ import torch
 from torch import nn
 
 from .._base import static
+from .._base.code import generate
 from .._base.paths import AccessPath, item_path, local_path
 from .._base.static import MISSING, is_a
 
 # A `torch._guards.Source`, which says where a value comes from. It is opaque outside `_dynamo`.
 Source: TypeAlias = Any
+
+# What following a source raises if the compiled function is not the caller, or if a guard filter
+# has let another kind of model through.
+NOT_FOUND = (LookupError, AttributeError, TypeError)
 
 # Sources that tell Dynamo how to guard or convert a value, and lead nowhere new.
 _TRANSPARENT = (
@@ -98,9 +103,7 @@ class Locator:
 
         That is the outermost module on the way, or else the nearest object such as an optimizer.
         """
-        way = [source]
-        while getattr(way[-1], "base", None) is not None:
-            way.append(way[-1].base)
+        way = prefixes(source)
         modules = [step for step in way if is_a(self(step).value, nn.Module)]
         if modules:
             return modules[-1]
@@ -187,8 +190,7 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
     scope: dict[str, Any] = dict(
         getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
     )
-    exec(compile("\n    ".join([*lines, f"return [{results}]"]), "<compat>", "exec"), scope)
-    return scope.pop("follow")  # type: ignore[no-any-return]
+    return generate("\n    ".join([*lines, f"return [{results}]"]), scope)
 
 
 def _python_of(source: Source) -> str:
@@ -246,11 +248,22 @@ def _item(base: Location, key: object, position: int = 0) -> Location:
     return base._replace(path=item_path(base.path, container, key, position), value=value)
 
 
+def prefixes(source: Source) -> list[Source]:
+    """Return the source and each one that it builds on. The last is that of a variable."""
+    way = [source]
+    while is_chained(way[-1]):
+        way.append(way[-1].base)
+    return way
+
+
+def is_chained(source: Source) -> bool:
+    """Tell whether the source is a step from another one, which is its `base`."""
+    return isinstance(source, torch._guards.ChainedSource)
+
+
 def variable_of(source: Source) -> Source:
     """Return the source of the variable at which this one starts."""
-    while getattr(source, "base", None) is not None:
-        source = source.base
-    return source
+    return prefixes(source)[-1]
 
 
 def is_from_variable(source: Source) -> bool:
@@ -269,6 +282,12 @@ def is_gradient(source: Source) -> bool:
 
 def attribute_source(source: Source, name: str) -> Source:
     return torch._dynamo.source.AttrSource(source, name)
+
+
+def dimension_source(tensor: Source, kind: str, axis: int | None) -> Source:
+    """Return the source of a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET"."""
+    sources = torch._dynamo.source
+    return sources.TensorPropertySource(tensor, sources.TensorProperty[kind], axis)
 
 
 def weight_source(layer_source: Source, dotted_name: str) -> Source:

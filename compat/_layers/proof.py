@@ -20,8 +20,8 @@ from torch.fx.node import map_aggregate
 
 from .._base import static
 from .._dynamo.examples import example_of
-from .._dynamo.fakes import NoFastPath, OperatorLog, faking
-from .._dynamo.meta_tensors import MetaLog, as_meta, fits_meta
+from .._dynamo.running.fakes import NoFastPath, OperatorLog, faking
+from .._dynamo.running.meta_tensors import MetaLog, as_meta, fits_meta
 from .._rewrite.layer_copies import copy_layer, is_setting
 from .regions import Region
 from .replay import Replay, Values, can_replay

@@ -9,12 +9,10 @@ import torch
 from torch import fx
 
 from .._analysis.result import AnalysedInput
-from .._problems import Problem
+from .._dynamo.sources import Source
+from .._problems.problem import Problem
 from .._rewrite.editor import Rewrite
 from .._rewrite.layout import HeldLayer
-
-# Each value that a guard fixes costs a whole trace, so an input gets only this many.
-MAX_FIXED_VALUES = 3
 
 
 @dataclass
@@ -26,9 +24,11 @@ class Decisions:
 
     # What the graph holds of the model. A layer's key is the id of the one that was traced.
     weights: list[AnalysedInput] = field(default_factory=list)
-    floats: list[AnalysedInput] = field(default_factory=list)
+    numbers: list[AnalysedInput] = field(default_factory=list)
     layers: dict[int, HeldLayer] = field(default_factory=dict)
-    # The weights that cannot be held, because their size keeps changing.
+    # The weights that Dynamo's own graph holds, as `Layout.attributes` lists them.
+    attributes: dict[str, Source] = field(default_factory=dict)
+    # The weights whose sizes no guard fixes, because they have had too many.
     resized_weights: set[AnalysedInput] = field(default_factory=set)
     # For each weight that a folded layer has and the graph changes in place, that layer's key.
     written_weights: dict[fx.Node, int] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.examples import is_unpacking
 from .._layers.matching import LayerCall, Operand
 from .._options import Options
-from .._problems import Problem
+from .._problems.problem import Problem
 from .._rewrite.editor import GraphEditor
 from .decisions import Decisions
 from .layer_calls import REMEDY, CallPlanner, NodeArgument, PlannedCall, insert_call, node_argument
@@ -20,7 +20,8 @@ from .layer_calls import REMEDY, CallPlanner, NodeArgument, PlannedCall, insert_
 _MAY_BE_MISSING = Problem(
     "missing-identity",
     "Identity layers may be missing from the graph, because the code could not be followed to its "
-    f"end. {REMEDY}",
+    "end",
+    REMEDY,
 )
 
 

@@ -12,11 +12,11 @@ from torch import fx, nn
 
 from .._analysis.result import Analysis, WalkedFrame
 from .._base.paths import AccessPath
-from .._dynamo.effects import Effects
 from .._dynamo.examples import example_of, is_scalar, storages
 from .._dynamo.graphs import Member
 from .._dynamo.modules import module_id
 from .._dynamo.sources import Source
+from .._graphs.effects import Effects
 from .._layers.matching import (
     LayerCall,
     Operand,
@@ -25,13 +25,13 @@ from .._layers.matching import (
     map_operands,
 )
 from .._layers.regions import Region
-from .._problems import Problem
+from .._problems.problem import Problem
 from .._rewrite.editor import GraphEditor
 from .._rewrite.layer_copies import copy_layer, tensors_of
 from .._rewrite.layout import HeldLayer
 from .decisions import Decisions
 
-REMEDY = "Pass weights='attributes' if the backend needs no layers"
+REMEDY = "pass weights='attributes' if the backend needs no layers"
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class CallPlanner:
         source = self._walked.modules.source(layer)
         path = self._path(layer)
         try:
-            if any(weight.is_replaced or weight in decisions.resized_weights for weight in weights):
+            if any(weight.is_replaced for weight in weights):
                 raise Unfoldable("its weights change from call to call")
             self._check_written(layer, written)
             if not (path and source and all(weight.location.path for weight in weights)):
@@ -130,8 +130,8 @@ class CallPlanner:
         path = self._path(first.layer)
         name = self._analysis.declaration.declared_path(path) if path else "?"
         more = f" and {len(self._failures) - 1} more" if len(self._failures) > 1 else ""
-        text = f"the layer {name}{more} cannot be a call_module node: {first.reason}. {REMEDY}"
-        self._decisions.problems.append(Problem("inlined-layer", text))
+        text = f"the layer {name}{more} cannot be a call_module node: {first.reason}"
+        self._decisions.problems.append(Problem("inlined-layer", text, REMEDY))
 
     def _path(self, layer: nn.Module) -> AccessPath | None:
         dynamos_path = self._analysis.locate(self._walked.modules.source(layer)).path

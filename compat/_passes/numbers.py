@@ -12,15 +12,14 @@ from torch import fx
 
 from .._analysis.result import AnalysedInput, Analysis
 from .._dynamo import floats, guards
-from .._dynamo.constants import constant_nodes
 from .._dynamo.examples import example_of, expression, hint, is_scalar
 from .._dynamo.inputs import placeholders
 from .._dynamo.operators import OUT_OF_PLACE
+from .._graphs.constants import constant_nodes
 from .._options import Options
-from .._problems import Problem
 from .._rewrite.editor import GraphEditor, ModelState, replace_uses
 from .._walk.rules import is_fixed_integer
-from .decisions import MAX_FIXED_VALUES, Decisions
+from .decisions import Decisions
 
 # Passing a float costs about as much as one small operation. With more operations than this for
 # each float, the gain from constants is not worth doubling the time to trace.
@@ -41,32 +40,30 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     for number in analysis.inputs:
         name, path = number.node.name, number.record.path
         if number.role == "float" and (wants_constants or name in read_by_layers):
-            decisions.floats.append(number)
+            decisions.numbers.append(number)
             decisions.removed_inputs[name] = "a constant"
-            if path in history.values:  # An earlier trace has it as a constant.
+            if history.was_guarded(path):  # An earlier trace has it as a constant.
                 decisions.fixed_values[path] = number.value
         elif number.role == "size" and restores_sizes:
             # 2.3 passed each size once, and none that had turned out to be fixed.
-            size = expression(number.value)
+            size = number.size
             if type(size) is int or size in fixed_sizes:
                 integers[name] = hint(number.value)
             elif (first := first_sizes.setdefault(size, number)) is not number:
                 repeats[name] = first.node.name
                 decisions.removed_inputs[name] = f"same as {first.record.path}"
         elif number.role == "int" and wants_constants and _was_constant(number):
-            if history.count_recent_others(path, hint(number.value)) < MAX_FIXED_VALUES:
+            if history.may_guard(path, hint(number.value)):
                 integers[name] = decisions.fixed_values[path] = hint(number.value)
                 decisions.fixed_symbols.append(number.value)
-            else:
+            else:  # The cache makes it a constant, as it does a float.
                 decisions.fixed_values[path] = "any"
-                text = f"{path} stays an input, because it keeps changing. Make it a tensor"
-                decisions.problems.append(
-                    Problem("changing-integer", f"{text}, or pass floats='inputs'")
-                )
+                decisions.numbers.append(number)
+                decisions.removed_inputs[name] = "a constant"
     decisions.removed_inputs |= {name: f"constant {value!r}" for name, value in integers.items()}
     # A float that Dynamo has made a constant itself leaves its arithmetic in the graph.
     has_leftovers = wants_constants and restores_sizes and constant_nodes(analysis.gm.graph, {}, {})
-    if decisions.floats or integers or repeats or has_leftovers:
+    if decisions.numbers or integers or repeats or has_leftovers:
         decisions.rewrites.append(SubstituteNumbers(integers, repeats))
 
 
@@ -87,19 +84,20 @@ def restart_if_worth_it(analysis: Analysis, options: Options) -> None:
     if not inputs or options.floats != "constants" or analysis.guardable is None:
         return
     history = guards.history_of(analysis.guardable.frame)
-    if any(history.count_others(number.record.path, number.value) for number in inputs):
+    if any(history.count_other_guarded(number.record.path, number.value) for number in inputs):
         return
     steady = [n for n in inputs if abs(n.value) > 0 and floats.can_specialise(n.node)]
     calls = [node for node in analysis.gm.graph.nodes if node.op.startswith("call")]
     operations = sum(not is_scalar(node) for node in calls)
     if steady and len(steady) * MAX_OPERATIONS_PER_FLOAT >= operations and floats.may_restart():
-        history.add({number.record.path: number.value for number in steady})
+        for number in steady:
+            history.note_guarded(number.record.path, number.value)
         floats.restart_with_constants(number.node for number in steady)
 
 
 @dataclass(frozen=True)
 class SubstituteNumbers:
-    """Replaces float and integer inputs by constants. The floats' values are the model's."""
+    """Replaces float and integer inputs by constants. Those that no guard fixes are the model's."""
 
     name: ClassVar[str] = "numbers"
     integers: Mapping[str, int] = field(default_factory=dict)
@@ -109,13 +107,16 @@ class SubstituteNumbers:
     def apply(self, editor: GraphEditor) -> None:
         for name, first in self.repeats.items():
             editor.nodes[name].replace_all_uses_with(editor.nodes[first])
-        constants = constant_nodes(editor.original.graph, editor.state.floats, self.integers)
+        numbers = editor.state.numbers.items()
+        floats = {name: value for name, value in numbers if type(value) is float}
+        integers = {name: value for name, value in numbers if type(value) is int}
+        constants = constant_nodes(editor.original.graph, floats, {**self.integers, **integers})
         for name, value in constants.items():
             node = editor.nodes[name]
             _substitute(node, value)
             if node.op != "placeholder":
                 editor.graph.erase_node(node)
-        _replace_float_tensors(editor)
+        _replace_float_tensors(editor, floats)
 
 
 def _substitute(node: fx.Node, value: float) -> None:
@@ -133,9 +134,9 @@ def _substitute(node: fx.Node, value: float) -> None:
     replace_uses(node, value)
 
 
-def _replace_float_tensors(editor: GraphEditor) -> None:
+def _replace_float_tensors(editor: GraphEditor, floats: Mapping[str, float]) -> None:
     """Give a constant tensor to each higher-order operator that takes a wrapped float."""
-    values = {editor.nodes[name]: value for name, value in editor.state.floats.items()}
+    values = {editor.nodes[name]: value for name, value in floats.items()}
     for user in dict.fromkeys(user for node in values for user in node.users):
         _specialise_subgraphs(user, values, editor)
         for node in values.keys() & user.all_input_nodes:
@@ -161,5 +162,5 @@ def _specialise_subgraphs(user: fx.Node, values: dict[fx.Node, float], editor: G
             and parameter.name.startswith(operand.name)
         }
         editor.rewrite_subgraph(
-            reader, subgraph, SubstituteNumbers(), ModelState(floats=inner_values)
+            reader, subgraph, SubstituteNumbers(), ModelState(numbers=inner_values)
         )

@@ -12,11 +12,11 @@ from torch import fx
 
 from .._analysis.result import Analysis
 from .._dynamo import operators
-from .._dynamo.effects import Effects
 from .._dynamo.examples import example_of, storages
 from .._dynamo.graphs import is_erased
 from .._dynamo.operators import qualified_name
 from .._dynamo.release import RELEASE
+from .._graphs.effects import Effects
 from .._options import Options
 from .._rewrite.editor import GraphEditor, ModelState
 from .decisions import Decisions

@@ -5,19 +5,19 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import fx
 
-from .._analysis.result import Analysis
-from .._dynamo.effects import Effects
+from .._analysis.result import AnalysedInput, Analysis
 from .._dynamo.examples import dimensions, example_of, expression, is_scalar
 from .._dynamo.graphs import is_erased
 from .._dynamo.operators import qualified_name
 from .._dynamo.release import RELEASE
+from .._graphs.effects import Effects
 from .._options import Options
 from .._rewrite.editor import GraphEditor, replace_uses
 from .decisions import Decisions
@@ -50,14 +50,24 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     sizes = [graph_input for graph_input in analysis.inputs if graph_input.role == "size"]
     remaining = [size for size in sizes if size.node.name not in removed]
     reshaped = Effects(graph).reshaped
-    reads = _reads_from_inputs(analysis, removed, reshaped)
+    tensors = [t for t in analysis.inputs if t.role == "tensor" and t.node.name not in removed]
+    reads = _reads_from(tensors, analysis, reshaped)
+    # torch 2.3 had no input for a size that only a weight has.
+    from_weights = _reads_from(decisions.resized_weights, analysis, reshaped)
+    needless = from_weights.keys() - reads.keys()
+    reads.update({size: from_weights[size] for size in needless})
     if options.sizes == "tensors":
-        removed |= {
-            s.node.name: "read from its tensor" for s in remaining if expression(s.value) in reads
-        }
+        needless = set(reads)
+    removed |= {
+        s.node.name: "read from its tensor" for s in remaining if expression(s.value) in needless
+    }
+    restored: dict[object, fx.Node] = {given.key: given.node for given in analysis.restored}
     for asked in analysis.walked.walk.size_reads if analysis.walked and analysis.is_whole else ():
-        tensor, example = asked.tensor, example_of(asked.tensor)
-        if tensor.graph is graph and id(example) not in reshaped and tensor.name not in removed:
+        tensor = restored.get(asked.tensor, asked.tensor)
+        if isinstance(tensor, int) or (tensor is asked.tensor and tensor.graph is not graph):
+            continue
+        example = example_of(tensor)
+        if id(example) not in reshaped and tensor.name not in removed:
             after = asked.after.name if asked.after else None
             read = Read(
                 tensor.name, "size", asked.axis, asked.args, (*asked.kwargs.items(),), after
@@ -71,14 +81,11 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         )
 
 
-def _reads_from_inputs(
-    analysis: Analysis, removed_inputs: Container[str], reshaped_ids: Container[int]
+def _reads_from(
+    tensors: Iterable[AnalysedInput], analysis: Analysis, reshaped_ids: Container[int]
 ) -> dict[Hashable, list[Read]]:
-    """Return for each symbol the way to read it from the first input that has it."""
+    """Return for each symbol the way to read it from the first of the tensors that has it."""
     ranks = {key: rank for rank, key in enumerate(analysis.reference_order)}
-    tensors = [
-        t for t in analysis.inputs if t.role == "tensor" and t.node.name not in removed_inputs
-    ]
     reads: dict[Hashable, list[Read]] = collections.defaultdict(list)
     for tensor in sorted(tensors, key=lambda tensor: ranks.get(tensor.key, len(ranks))):
         example = example_of(tensor.node)

@@ -12,9 +12,9 @@ from torch import fx, nn
 
 from .._analysis.result import Analysis
 from .._dynamo.examples import example_of
-from .._dynamo.fakes import default_rms_epsilon, inferring
 from .._dynamo.modules import has_hooks
 from .._dynamo.operators import can_be_spelled_out, qualified_name
+from .._dynamo.running.fakes import default_rms_epsilon, inferring
 from .._options import Options
 from .._rewrite.editor import GraphEditor, ModelState
 from .decisions import Decisions

@@ -20,11 +20,10 @@ from .._dynamo.inputs import is_marked_dynamic
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Source
 from .._options import Options
-from .._problems import Problem
 from .._rewrite.editor import GraphEditor
 from .._rewrite.layer_copies import tensors_of
 from .._rewrite.names import member_name
-from .decisions import MAX_FIXED_VALUES, Decisions
+from .decisions import Decisions
 
 
 def choose(analysis: Analysis, options: Options, decisions: Decisions) -> None:
@@ -41,15 +40,12 @@ def choose(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         path = weight.record.path
         sizes = [size for size in example_of(weight.node).shape if isinstance(size, torch.SymInt)]
         sizes = [size for size in sizes if type(hint(size)) is int]
-        if sizes and history.count_recent_others(path, weight.value.shape) >= MAX_FIXED_VALUES - 1:
-            decisions.resized_weights.add(weight)
-            decisions.fixed_values[path] = "any"
-            text = f"{path} stays an input, because its size keeps changing. Pass weights='inputs'"
-            decisions.problems.append(Problem("resized-weight", f"{text} to accept that"))
-            continue
         decisions.weights.append(weight)
         decisions.removed_inputs[weight.node.name] = "unused"
-        if sizes and may_fix_sizes:
+        if sizes and not history.may_guard(path, weight.value.shape):
+            decisions.resized_weights.add(weight)
+            decisions.fixed_values[path] = "any"
+        elif sizes and may_fix_sizes:
             decisions.fixed_symbols += sizes
             decisions.fixed_values[path] = weight.value.shape
 

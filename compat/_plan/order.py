@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._analysis.declaration import Declaration
 from .._analysis.result import AnalysedInput, Analysis
 from .._analysis.sizes import place_sizes
-from .._base.paths import Key, NumberKey
+from .._base.paths import Key
 from .._dynamo.release import RELEASE
 from .._options import Options
-from .._problems import Problem
+from .._problems.problem import Problem
 from .._records import Basis, Received, comparable_path, spelled_as_in
 from .._walk.result import WalkResult
 from . import pins
 
-_UNCERTAIN = (
-    "torch 2.3's input order is not certain, because {}. The best guess from there on is the order "
-    "of first use. Record the order on torch 2.3.1 and pass pins=, or pass order='signature'"
-)
+RECORD_A_PIN = "record the order on torch 2.3.1 and pass pins="
 Inputs = list[AnalysedInput]
 
 
@@ -58,15 +55,16 @@ def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement
             pinned = _as_pinned(analysis, arrangement.inputs, found[0])
             return Arrangement(pinned, "pinned", (), found)
     except pins.NoUsablePin as reason:
-        text = f"{reason}. It follows order={options.order!r}. Record the pins again"
-        problems.append(Problem("unusable-pin", text))
+        text = f"{reason}, so it follows order={options.order!r}"
+        problems.append(Problem("unusable-pin", text, "record the pins again"))
     if options.order == "2.3" and not RELEASE.is_reference:
         walk = analysis.walked.walk if analysis.walked else None
         if doubt := _doubt(walk, movable):
             problems.append(doubt)
             arrangement = arrangement._replace(basis="fallback")
-        if walk and analysis.is_whole:
-            problems += _missing_inputs(analysis, walk)
+    for key in analysis.missing:
+        text = f"{analysis.paths.get(key)} was an input on torch 2.3, and is none on this torch"
+        problems.append(Problem("missing-input", text, "pass its size in its place"))
     return arrangement._replace(problems=tuple(problems))
 
 
@@ -100,7 +98,7 @@ def _as_pinned(analysis: Analysis, inputs: Inputs, pin: Received) -> Inputs:
 
 def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
     """Return why the derived order may not be 2.3's, or None if it is certain."""
-    inputs = [given for given in movable if given.role != "size" and given.location.path]
+    inputs = [given for given in movable if given.role != "size"]
     if len(inputs) < 2:
         return None
     if walk is None:
@@ -118,16 +116,5 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
 
 
 def _uncertain(reason: str) -> Problem:
-    return Problem("uncertain-order", _UNCERTAIN.format(reason))
-
-
-def _missing_inputs(analysis: Analysis, walk: WalkResult) -> Iterator[Problem]:
-    """Yield a problem for each tensor or integer that 2.3 passed though only its size mattered."""
-    for key in walk.measured - {given.key for given in analysis.inputs} - analysis.static_keys:
-        if any(type(d.expression) is not int for d in analysis.dimensions.get(key, ())):
-            passed = "does not pass it" if isinstance(key, NumberKey) else "passes only its size"
-            yield Problem(
-                "missing-input",
-                f"{analysis.paths.get(key)} was an input on torch 2.3, and this torch {passed}. "
-                "Compile with dynamic=False, or pass order='native'",
-            )
+    text = f"torch 2.3's input order is not certain, because {reason}"
+    return Problem("uncertain-order", text, RECORD_A_PIN)

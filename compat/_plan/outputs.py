@@ -12,13 +12,9 @@ from .._analysis.result import Analysis
 from .._dynamo.examples import example_of, hint
 from .._dynamo.graphs import is_ddp_part, outputs_of
 from .._options import Options
-from .._problems import Problem
+from .._problems.problem import Problem
 from .._walk.result import Output
-
-_UNCERTAIN = (
-    "torch 2.3's order of outputs is not certain, because no code was seen to return or store {}. "
-    "Record the order on torch 2.3.1 and pass pins=, or pass order='native'"
-)
+from .order import RECORD_A_PIN
 
 
 class OutputOrder(NamedTuple):
@@ -47,8 +43,11 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
     positions = _permuted(names, [node.name for node in placed])
     # Without stores, every release returns the values in the order of the result.
     if lost and walked.frame.fills_objects:
-        text = _UNCERTAIN.format(f"the result of {lost[0].name}")
-        return OutputOrder(positions, (Problem("uncertain-outputs", text),))
+        text = (
+            "torch 2.3's order of outputs is not certain, because no code was seen to return or "
+            f"store the result of {lost[0].name}"
+        )
+        return OutputOrder(positions, (Problem("uncertain-outputs", text, RECORD_A_PIN),))
     return OutputOrder(positions)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from .._analysis.function import TracedFunction
+from .._base.function import TracedFunction
 from .._records import Input, Received, comparable_path, spelled_as_in, tensor_paths
 
 

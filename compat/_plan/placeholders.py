@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .._analysis.declaration import Declaration
 from .._analysis.result import AnalysedInput
-from .._dynamo.examples import dimensions, example_of, expression, is_symbol
+from .._dynamo.examples import dimensions, example_of, is_symbol
 from .._dynamo.graphs import PlaceholderName
 from .._options import Options
 from .._rewrite import names
@@ -41,5 +41,4 @@ def placeholder_names(
 
 
 def _symbol_name(size: AnalysedInput) -> str:
-    symbol = expression(size.value)
-    return str(symbol) if is_symbol(symbol) else size.node.name
+    return str(size.size) if is_symbol(size.size) else size.node.name

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import graphlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import fx
+from torch import nn
 
 from .._analysis.result import Analysis, WalkedFrame
+from .._dynamo.examples import hint
 from .._dynamo.graphs import is_ddp_part, outputs_of, unguarded_tensors
 from .._dynamo.guards import Guards
 from .._dynamo.modules import hook_ids, module_id
 from .._dynamo.release import RELEASE
-from .._faults import as_problem
 from .._options import Options
 from .._passes import (
     autograd_functions,
@@ -23,16 +24,17 @@ from .._passes import (
     metadata,
     numbers,
     operators,
+    own_layers,
     sizes,
     spell_out,
     weights,
 )
 from .._passes.decisions import Decisions
 from .._passes.member_order import OrderMembers
-from .._problems import Problem
+from .._problems.faults import as_problem
+from .._problems.problem import Problem
 from .._records import Received
-from .._rewrite.editor import ModelState
-from .._rewrite.layer_copies import tensors_of
+from .._rewrite.editor import ModelState, Rewrite
 from .._rewrite.layout import HeldLayer, Layout
 from .._rewrite.rebuild import blaming
 from . import order, outputs
@@ -43,40 +45,44 @@ class Pass(NamedTuple):
     # The name of the rewrite that it plans, which messages show.
     name: str
     plan: Callable[[Analysis, Options, Decisions], None]
-    # Rewrites are applied by stage. Within one, they follow the order in which they were planned.
-    stage: int
+    # The rewrites ahead of which it must be applied.
+    before: tuple[str, ...] = ()
 
 
-# In the order of planning: a planner sees what the earlier ones have decided. Numbers and
-# identities are rewritten first, because they need nodes that folding a layer erases.
+# In the order of planning: a planner sees what the earlier ones have decided.
 PASSES = (
-    Pass("weights", weights.choose, stage=4),
-    Pass("layers", layers.plan, stage=2),
-    Pass("identities", identities.plan, stage=1),
-    Pass("numbers", numbers.plan, stage=0),
-    Pass("sizes", sizes.plan, stage=4),
-    Pass("operators", operators.plan, stage=3),
-    Pass("weights", weights.plan, stage=4),
-    Pass("autograd functions", autograd_functions.plan, stage=4),
-    Pass("spelled-out operators", spell_out.plan, stage=4),
-    Pass("metadata", metadata.plan, stage=4),
+    Pass("weights", weights.choose),
+    Pass("layers", layers.plan, before=("operators",)),
+    # These two need nodes that folding a layer erases.
+    Pass("identities", identities.plan, before=("layers",)),
+    Pass("numbers", numbers.plan, before=("identities",)),
+    # A size may be read from a weight, which then needs a node.
+    Pass("sizes", sizes.plan, before=("weights",)),
+    # It goes by Dynamo's nodes, which the later ones replace.
+    Pass("operators", operators.plan, before=("sizes",)),
+    Pass("weights", weights.plan, before=("autograd functions",)),
+    Pass("autograd functions", autograd_functions.plan, before=("spelled-out operators",)),
+    Pass("spelled-out operators", spell_out.plan, before=("metadata",)),
+    Pass("metadata", metadata.plan, before=(OrderMembers.name,)),
+    Pass("copies of layers", own_layers.plan, before=("spelled-out operators",)),
 )
 _UNGUARDED = Problem(
     "no-guards",
-    "weights and floats stay inputs, because no guard can be added here (as under aot_compile). "
-    "Pass weights='inputs' and floats='inputs' to accept that",
+    "weights and floats stay inputs, because no guard can be added here (as under aot_compile)",
+    "if the backend can take that, pass weights='inputs' and floats='inputs'",
 )
 _WITHOUT_FRAME = Problem(
     "lifted-inputs",
     "weights and floats stay inputs, because the backend is called after Dynamo has finished with "
-    "the frame. Wrap the outermost backend, or pass weights='inputs' and floats='inputs'",
+    "the frame",
+    "wrap the outermost backend",
 )
 
 
 @dataclass(frozen=True)
 class Plan:
     layout: Layout
-    # The traced model's weights, floats and layers, as far as the new graph holds them.
+    # The traced model's weights, numbers and layers, as far as the new graph holds them.
     state: ModelState = field(default_factory=ModelState)
     # To be installed once the rewrites have succeeded.
     guards: Guards | None = None
@@ -115,38 +121,49 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
         with blaming("outputs"):
             output_order = outputs.arrange(analysis, options)
 
-    stages = {name: stage for name, _, stage in PASSES}
     layout = Layout(
-        {given.node.name: given.record for given in analysis.inputs},
-        tuple(given.node.name for given in arrangement.inputs),
-        arrangement.basis,
-        renamed,
-        tuple(
-            sorted(decisions.rewrites, key=lambda rewrite: stages.get(rewrite.name, len(stages)))
-        ),
-        {weight.node.name: weight.source for weight in decisions.weights},
-        tuple(number.node.name for number in decisions.floats),
-        decisions.layers,
-        decisions.removed_inputs,
-        output_order.positions,
+        inputs={given.node.name: given.record for given in analysis.inputs},
+        order=tuple(given.node.name for given in arrangement.inputs),
+        basis=arrangement.basis,
+        renamed=renamed,
+        rewrites=_in_order_of_applying(decisions.rewrites),
+        restored=tuple(given.node for given in analysis.restored),
+        weights={weight.node.name: weight.source for weight in decisions.weights},
+        resized_weights=frozenset(weight.node.name for weight in decisions.resized_weights),
+        numbers=tuple(number.node.name for number in decisions.numbers),
+        layers=decisions.layers,
+        removed_inputs=decisions.removed_inputs,
+        output_positions=output_order.positions,
     )
     if options.isolate and layout.is_dynamic:  # It may have to be compiled again for other sizes.
         layout = dataclasses.replace(layout, needs_copy=not RELEASE.is_reference)
     problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
         return Plan(layout, problems=problems, pins=arrangement.pins)
-    keeps_weights = options.watch_weights and _has_own_weights(analysis.gm)
-    layout = dataclasses.replace(
-        layout, attributes=unguarded_tensors(analysis.gm), keeps_weights=keeps_weights
-    )
-    attributes = {name: analysis.locate(source).value for name, source in layout.attributes.items()}
+    sources = unguarded_tensors(analysis.gm) | decisions.attributes
+    layout = dataclasses.replace(layout, attributes=sources)
+    attributes = {name: analysis.locate(source).value for name, source in sources.items()}
     state = ModelState(
         {weight.node.name: weight.value for weight in decisions.weights} | attributes,
-        {number.node.name: number.value for number in decisions.floats},
-        {key: analysis.guardable.modules.by_id[key] for key in decisions.layers},
+        {number.node.name: hint(number.value) for number in decisions.numbers},
+        {key: _traced_layer(analysis, key, layer) for key, layer in decisions.layers.items()},
     )
     guards = _guards(analysis, analysis.guardable, decisions)
     return Plan(layout, state, guards, problems, arrangement.pins)
+
+
+def _in_order_of_applying(rewrites: Sequence[Rewrite]) -> tuple[Rewrite, ...]:
+    sorter = graphlib.TopologicalSorter[str]()
+    for name, _, before in PASSES:
+        for later in before:
+            sorter.add(later, name)
+    names = list(sorter.static_order())
+    return tuple(sorted(rewrites, key=lambda rewrite: names.index(rewrite.name)))
+
+
+def _traced_layer(analysis: Analysis, key: int, layer: HeldLayer) -> nn.Module:
+    known = analysis.walked.modules.by_id if analysis.walked else {}
+    return known[key] if key in known else analysis.locate(layer.source).value
 
 
 def lost_rewrite(name: str, error: Exception, analysis: Analysis, options: Options) -> Problem:
@@ -174,12 +191,6 @@ def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:
     return plan
 
 
-def _has_own_weights(gm: fx.GraphModule) -> bool:
-    """Tell whether Dynamo has put a model's weights into this graph, on a torch after 2.3."""
-    is_in_scope = RELEASE.keeps_weights and not RELEASE.is_reference and not is_ddp_part(gm)
-    return is_in_scope and bool(tensors_of(gm))
-
-
 def _would_hold(analysis: Analysis, options: Options) -> bool:
     """Tell whether the graph has an input that 2.3's would have held."""
     inputs = analysis.inputs
@@ -195,7 +206,8 @@ def _guards(analysis: Analysis, walked: WalkedFrame, decisions: Decisions) -> Gu
 
     Dynamo shares a trace among models without looking for hooks that only one of them has.
     """
-    holds_model = bool(decisions.weights or decisions.layers)
+    # Where Dynamo keeps the weights, it guards each model and its hooks itself.
+    holds_model = bool(decisions.weights or decisions.layers) and not RELEASE.keeps_weights
     values, sources = dict(decisions.fixed_values), []
     for key in _inlined_modules(analysis, walked, decisions.layers) if holds_model else ():
         module = walked.modules.by_id[key]

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from .._analysis.function import TracedFunction
+from .._base.function import TracedFunction
 from .._dynamo import operators
 from .._dynamo.examples import is_scalar, is_unpacking
 from .._dynamo.graphs import attribute_of

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._records import Basis, Kind
@@ -14,7 +16,8 @@ class Row(NamedTuple):
 
     path: str
     kind: Kind
-    torch_position: int
+    # None for an input that only torch 2.3 passed.
+    torch_position: int | None
     backend_position: int | None
     becomes: str
 
@@ -26,8 +29,68 @@ class OperatorUse(NamedTuple):
     place: str
 
 
+class Tally:
+    """The compilations and calls of one of Dynamo's graphs, while its report is open."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self.compilations = 0
+        self.calls = 0
+        self.calls_without_backend = collections.Counter[str]()
+        self._lock = threading.Lock()
+
+    def add_compilation(self) -> None:
+        self.compilations += self.is_open
+
+    def add_call(self) -> None:
+        with self._lock:
+            self.calls += self.is_open
+
+    def add_call_without_backend(self, cause: str) -> None:
+        if self.is_open:
+            with self._lock:
+                self.calls_without_backend[cause] += 1
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+
+class Counts:
+    """How much of the work of some graphs has run on the backend."""
+
+    def _tallies(self) -> list[Tally]:
+        raise NotImplementedError
+
+    @property
+    def compilations(self) -> int:
+        return sum(tally.compilations for tally in self._tallies())
+
+    @property
+    def calls_on_backend(self) -> int:
+        return sum(t.calls - t.calls_without_backend.total() for t in self._tallies())
+
+    @property
+    def calls_without_backend(self) -> dict[str, int]:
+        """Return the number of such calls for each cause."""
+        counts = (tally.calls_without_backend for tally in self._tallies())
+        return dict(sum(counts, collections.Counter[str]()))
+
+    def _counts_text(self) -> str:
+        without = self.calls_without_backend
+        causes = ", ".join(f"{cause} {count}" for cause, count in without.items())
+        return (
+            f"{_counted(self.compilations, 'compilation')}, "
+            f"{_counted(self.calls_on_backend, 'call')} on the backend, "
+            f"{sum(without.values())} without it{f' ({causes})' if causes else ''}"
+        )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 @dataclass(frozen=True)
-class GraphReport:
+class GraphReport(Counts):
     function: str
     order: Basis
     rows: tuple[Row, ...]
@@ -43,6 +106,11 @@ class GraphReport:
     stage: str = "dynamo"
     operators: tuple[OperatorUse, ...] = ()
     notes: tuple[str, ...] = ()
+    # The entries for one graph of Dynamo's share it. None for an ATen graph.
+    tally: Tally | None = field(default=None, compare=False, repr=False)
+
+    def _tallies(self) -> list[Tally]:
+        return [self.tally] if self.tally else []
 
     def __str__(self) -> str:
         cells = [["-" if cell is None else str(cell) for cell in row] for row in self.rows]
@@ -59,23 +127,29 @@ class GraphReport:
             "operators": [f"{use.name} ({use.uses})" for use in self.operators if is_aten],
         }
         lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]
+        if self.tally and self.tally.calls:
+            lines.append(f"  counts: {self._counts_text()}")
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Counts):
     """One entry for each graph, in the order of compilation."""
 
     graphs: tuple[GraphReport, ...]
     # What belongs to no single graph, such as the imports that were redirected.
     notes: tuple[str, ...] = ()
 
+    def _tallies(self) -> list[Tally]:
+        return list(dict.fromkeys(graph.tally for graph in self.graphs if graph.tally))
+
     def __repr__(self) -> str:
         graphs = "\n\n".join(map(str, self.graphs)) or (
             "No graph reached a wrapped backend. The function has no tensor operation that Dynamo "
             "can trace, or it was compiled with a backend that is not wrapped."
         )
-        return "\n".join([graphs, *(f"note: {note}" for note in self.notes)])
+        totals = [f"\ntotal: {self._counts_text()}"] if self.graphs else []
+        return "\n".join([graphs, *totals, *(f"note: {note}" for note in self.notes)])
 
 
 # The reports of the `watch` blocks that are running, by id, and the notes that each starts with.

@@ -5,18 +5,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .._analysis.function import TracedFunction
-from .._dynamo.graphs import attribute_of
+from .._base.code import Code
+from .._base.function import TracedFunction
+from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
 from .._dynamo.reset import reset_dynamo
-from .._faults import as_problem
-from .._problems import Problem
+from .._problems.faults import as_problem
+from .._problems.problem import Problem
 from .._records import Received
 from .._rewrite.editor import TRANSLATED, ModelState
 from .._rewrite.layer_copies import tensors_of
@@ -24,7 +25,7 @@ from .._rewrite.layout import Layout
 from ..errors import CompatError
 from . import describing
 from . import report as reports
-from .report import GraphReport, Report, Row
+from .report import GraphReport, Report, Row, Tally
 
 logger = logging.getLogger("compat")
 
@@ -89,13 +90,40 @@ def reporting() -> Iterator[Report]:
             yield report
         finally:
             del reports.open_reports[id(report)]
+            for graph in report.graphs:
+                if graph.tally and not reports.open_reports:
+                    graph.tally.is_open = False
 
 
-def announce_unseen(function: TracedFunction, *problems: Problem) -> None:
+def new_tally() -> Tally | None:
+    """Return the counts for a new graph, or None if no report is open to show them."""
+    return Tally() if reports.open_reports else None
+
+
+def counting(code: Code, tally: Tally | None, cause: str | None = None) -> Code:
+    """Return code that counts its calls. With a `cause`, they are calls without the backend."""
+    if tally is None:
+        return code
+    run = without_lazy_forward(code)
+
+    def counted(*args: object) -> object:
+        tally.add_call()
+        if cause:
+            tally.add_call_without_backend(cause)
+        return run(*args)
+
+    return counted
+
+
+def announce_unseen(
+    function: TracedFunction, problems: Sequence[Problem], tally: Tally | None = None
+) -> None:
     """Tell every watcher of a graph that the backend does not get, or that cannot be described."""
     if is_watched() and problems:
         notes = tuple(f"{problem.text} [{problem.name}]" for problem in problems)
-        tell(Seen(None, GraphReport(function.name, "fallback", (), (), notes=notes), {}))
+        tell(
+            Seen(None, GraphReport(function.name, "fallback", (), (), notes=notes, tally=tally), {})
+        )
 
 
 def add_note(report: GraphReport, note: str) -> None:
@@ -105,7 +133,11 @@ def add_note(report: GraphReport, note: str) -> None:
 
 
 def announce(
-    function: TracedFunction, gm: fx.GraphModule, layout: Layout, state: ModelState
+    function: TracedFunction,
+    gm: fx.GraphModule,
+    layout: Layout,
+    state: ModelState,
+    tally: Tally | None,
 ) -> GraphReport | None:
     """Tell every watcher of a graph that a backend is about to get, and return its report."""
     if not is_watched():
@@ -122,6 +154,7 @@ def announce(
         describing.new_operators(gm, layout),
         operators=describing.report_operators(gm),
         notes=tuple(describing.notes(gm)),
+        tally=tally,
     )
     tell(Seen(graph, report, places))
     return report
@@ -137,11 +170,14 @@ def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, .
             becomes = f"input {targets[backend_positions[name]]}"
         elif name in state.weights:
             becomes = members.get(id(state.weights[name]), "unused")
-        elif name in state.floats:
-            becomes = f"constant {state.floats[name]!r}"
+        elif name in state.numbers:
+            becomes = f"constant {state.numbers[name]!r}"
+        elif name in layout.per_call:
+            becomes = "an attribute"
         else:
             becomes = layout.removed_inputs[name]
-        rows.append(Row(item.path, item.kind, position, backend_positions.get(name), becomes))
+        given = position if position < len(layout.inputs) - len(layout.restored) else None
+        rows.append(Row(item.path, item.kind, given, backend_positions.get(name), becomes))
     return tuple(rows)
 
 

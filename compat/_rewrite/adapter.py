@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from .._base.code import Code
-from .._dynamo import aot_compile, graphs
+from .._base.changes import Usage
+from .._base.code import Code, generate
+from .._dynamo import graphs
 from .editor import ModelState
 from .layout import Layout
 
@@ -20,74 +20,80 @@ Adapter = Callable[[Sequence[object]], object]
 MAX_SPELLED_OUT = 30
 
 
-def plain_adapter(compiled: Code, layout: Layout) -> Code:
-    """Return the function for Dynamo to call, where the graph holds nothing of a model."""
-    if aot_compile.will_be_saved(compiled):
-        return aot_compile.serializable(compiled, layout.positions, layout.result_positions)
-    if layout.output_positions:
-        compiled = with_dynamos_outputs(compiled, layout)
+def plain_adapter(compiled: Code, positions: Sequence[int], layout: Layout) -> Code:
+    """Return the function for Dynamo to call, where the graph holds nothing of a model.
+
+    `positions` says where among Dynamo's arguments each of the code's is.
+    """
+    keeps_all = list(positions) == list(range(len(layout.inputs))) and not layout.output_positions
     # Dynamo reads `.training` of a module that it is given, and a frozen one has none.
     is_frozen = isinstance(compiled, torch.nn.Module) and not hasattr(compiled, "training")
-    if layout.keeps_arguments and not is_frozen:
+    if keeps_all and not is_frozen and not layout.restored:
         return compiled
-    return _generate(
-        ["def reorder(*a):"], layout, {"compiled": graphs.without_lazy_forward(compiled)}
-    )
+    return _reordering("*a", compiled, positions, layout)
 
 
-def with_dynamos_outputs(compiled: Code, layout: Layout) -> Code:
-    """Return code that takes the backend's arguments, and returns results in Dynamo's order."""
-    compiled = graphs.without_lazy_forward(compiled)
-    if not layout.output_positions:
-        return compiled
-    pick = operator.itemgetter(*layout.result_positions)
-    return lambda *args: pick(compiled(*args))
+def tuple_adapter(compiled: Code, positions: Sequence[int], layout: Layout) -> Adapter:
+    """Return a function that does what `plain_adapter`'s does, with the arguments as one tuple."""
+    return _reordering("a", compiled, positions, layout)
+
+
+def _reordering(parameter: str, compiled: Code, positions: Sequence[int], layout: Layout) -> Code:
+    scope: dict[str, object] = {"compiled": graphs.without_lazy_forward(compiled)}
+    picked = {position: f"a[{position}]" for position in positions}
+    for name, dtype in layout.number_dtypes.items():
+        if (position := layout.given_positions[name]) in picked:
+            scope[f"dtype{position}"] = dtype
+            picked[position] += f".to(dtype{position})"
+    result = f"compiled({', '.join(picked[position] for position in positions)})"
+    if len(positions) > MAX_SPELLED_OUT and not layout.number_dtypes:
+        result, scope["pick"] = "compiled(*pick(a))", operator.itemgetter(*positions)
+    if layout.output_positions:
+        result, scope["sort"] = f"sort({result})", operator.itemgetter(*layout.result_positions)
+    return generate(f"def reorder({parameter}):\n    return {result}", scope)
 
 
 def checking_adapter(
     layout: Layout,
     state: ModelState,
     checks: Sequence[Callable[[], bool]],
-    code: Code | None,
-    find_code: Callable[[Sequence[object]], Code | None],
+    usages: Sequence[Usage],
+    code: Adapter | None,
+    find_code: Callable[[Sequence[object]], Adapter | None],
     otherwise: Adapter,
 ) -> Adapter:
-    """Return an adapter that runs the backend's code for calls with these weights and floats.
+    """Return an adapter that counts and runs the calls that have these weights and numbers.
 
     It calls `otherwise` for any other call, and also if one of the `checks` returns true. If `code`
     is None, it asks `find_code` at each call.
     """
-    scope: dict[str, object] = dict(compiled=code, find_code=find_code, otherwise=otherwise)
+    scope: dict[str, object] = dict(
+        compiled=code, find_code=find_code, otherwise=otherwise, usages=usages
+    )
     differences = []
     for name in layout.weights:
+        if name in layout.per_call:
+            continue
         position, weight = layout.given_positions[name], state.weights[name]
         scope[f"expected{position}"] = weight
         differences.append(f"a[{position}] is not expected{position}")
-    for name, value in state.floats.items():
-        position = layout.given_positions[name]
+        if name in layout.resized_weights:
+            differences.append(f"a[{position}].shape != {tuple(weight.shape)}")
+    for name in layout.numbers:
+        position, value = layout.given_positions[name], state.numbers[name]
+        given = f"a[{position}]" if type(value) is int else f"a[{position}].item()"
         if value == 0 or math.isnan(value):  # 0.0 equals -0.0, and nan equals nothing.
-            differences.append(f"str(a[{position}].item()) != '{value}'")
+            differences.append(f"str({given}) != '{value}'")
         else:
             scope[f"expected{position}"] = value
-            differences.append(f"a[{position}].item() != expected{position}")
+            differences.append(f"{given} != expected{position}")
     for number, check in enumerate(checks):
         scope[f"check{number}"] = check
         differences.append(f"check{number}()")
     if code is None:
         differences.append("(compiled := find_code(a)) is None")
-    lines = ["def reorder(a):", f"    if {' or '.join(differences) or False}: return otherwise(a)"]
-    return _generate(lines, layout, scope)
-
-
-def _generate(lines: list[str], layout: Layout, scope: dict[str, Any]) -> Code:
-    """Generate a function from these lines, ending in the call of `compiled`.
-
-    Generated code is measurably faster than a generic closure.
-    """
-    picked = ", ".join(f"a[{position}]" for position in layout.positions)
-    if len(layout.positions) > MAX_SPELLED_OUT:
-        picked, scope["pick"] = "*pick(a)", operator.itemgetter(*layout.positions)
-    source = "\n".join([*lines, f"    return compiled({picked})"])
-    exec(compile(source, "<compat adapter>", "exec"), scope)
-    reorder: Code = scope.pop("reorder")
-    return reorder
+    source = f"""def reorder(a):
+    if {" or ".join(differences) or False}: return otherwise(a)
+    for usage in usages: usage.calls += 1
+    return compiled(a)"""
+    return generate(source, scope)

@@ -29,10 +29,10 @@ class Rewrite(Protocol):
 
 @dataclass(frozen=True)
 class ModelState:
-    """One model's weights and floats by placeholder, and its layers by the traced ones' ids."""
+    """One model's weights and numbers by placeholder, and its layers by the traced ones' ids."""
 
     weights: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    floats: Mapping[str, float] = field(default_factory=dict)
+    numbers: Mapping[str, float] = field(default_factory=dict)
     layers: Mapping[int, nn.Module] = field(default_factory=dict)
 
 
@@ -85,10 +85,11 @@ class GraphEditor:
     def add_member(self, key: int, member: Member, path: AccessPath) -> str:
         """Give the new module a layer or tensor, under one name however often it is added."""
         if key not in self.member_names:
-            self.member_names[key] = self._add_as(member_name(path), member)
+            self.member_names[key] = self.add_as(member_name(path), member)
         return self.member_names[key]
 
-    def _add_as(self, wanted_name: str, member: Member) -> str:
+    def add_as(self, wanted_name: str, member: Member) -> str:
+        """Give the new module a member, and return the name that was free for it."""
         name = unused_name(wanted_name, self._taken_names)
         self._taken_names.add(name)
         self.members[name] = member
@@ -123,7 +124,7 @@ class GraphEditor:
         self.translations += inner.translations
         member, name = Member(new_module(subgraph, graph, inner.members, {})), str(reader.target)
         if sum(node.op == "get_attr" and node.target == name for node in self.graph.nodes) > 1:
-            reader.target = self._add_as(name, member)
+            reader.target = self.add_as(name, member)
         else:
             self.members[name] = member
 

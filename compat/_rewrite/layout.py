@@ -12,14 +12,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
+from torch import fx
+
 from .._dynamo.graphs import PlaceholderName
+from .._dynamo.inputs import placeholders
 from .._dynamo.sources import Source
 from .._records import Basis, Input
 from .editor import ModelState, Rewrite
 
 Item = TypeVar("Item")
-# What a graph holds of a model: a weight or a float by its placeholder's name, or a layer's key.
+# What a graph holds of a model: a weight or a number by its placeholder's name, or a layer's key.
 Part = str | int
+# An attribute that nothing uses. It shows whether the backend's code runs the graph itself.
+PROBE = "compat_probe"
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class HeldLayer:
 
 @dataclass(frozen=True)
 class Layout:
-    # Dynamo's placeholders, by node name and in Dynamo's order.
+    # Dynamo's placeholders, by node name and in Dynamo's order, and then the `restored` ones.
     inputs: Mapping[str, Input]
     # The placeholders that the backend gets, in its order, and how that order was found.
     order: tuple[str, ...]
@@ -43,22 +49,36 @@ class Layout:
     # A new target and a new node name, for the placeholders that get one.
     renamed: Mapping[str, PlaceholderName] = field(default_factory=dict)
     rewrites: tuple[Rewrite, ...] = ()
+    # The placeholders that torch 2.3 had and Dynamo's graph lacks.
+    restored: tuple[fx.Node, ...] = ()
     # What the graph holds itself, and so differs from one model to the next. A weight may also
     # be in `order`. Layers are known by the id of the one that was traced.
     weights: Mapping[str, Source] = field(default_factory=dict)
-    floats: tuple[str, ...] = ()
+    numbers: tuple[str, ...] = ()
     layers: Mapping[int, HeldLayer] = field(default_factory=dict)
+    # The weights whose sizes no guard fixes.
+    resized_weights: frozenset[str] = frozenset()
     # For reports: what has become of each placeholder that is not in `order`.
     removed_inputs: Mapping[str, str] = field(default_factory=dict)
     # Where among Dynamo's outputs each of the backend's is. Empty if they stay as they are.
     output_positions: tuple[int, ...] = ()
     # The backend must not get Dynamo's own graph, even if nothing changes.
     needs_copy: bool = False
-    # The weights that Dynamo's own graph holds without a guard, by their `get_attr` nodes' names.
+    # The weights that Dynamo's own graph holds without a guard, as on torch 2.4 and under
+    # `install_free_tensors`. They go by their `get_attr` nodes' names, or by their dotted names.
     attributes: Mapping[str, Source] = field(default_factory=dict)
-    # Dynamo's own graph holds the weights and layers of its one model, as on torch 2.4, and is
-    # compiled again if a backend has copied weights that are then updated.
-    keeps_weights: bool = False
+    # The attributes that get their values from each call: weights, numbers, or the `PROBE`.
+    per_call: frozenset[str] = frozenset()
+    # The numbers that the graph computes with as tensors, with their types.
+    number_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
+
+    def all_placeholders(self, gm: fx.GraphModule) -> list[fx.Node]:
+        """Return the node of each of the `inputs`, given Dynamo's graph."""
+        return [*placeholders(gm.graph), *self.restored]
+
+    def without_restored(self, arguments: Sequence[Item]) -> Sequence[Item]:
+        """Return those of the arguments that Dynamo's own graph takes."""
+        return arguments[: len(self.inputs) - len(self.restored)]
 
     @functools.cached_property
     def given_positions(self) -> Mapping[str, int]:
@@ -81,13 +101,13 @@ class Layout:
 
     @property
     def holds_model(self) -> bool:
-        return bool(self.weights or self.floats or self.layers or self.attributes)
+        return bool(self.weights or self.numbers or self.layers or self.attributes)
 
     @property
     def is_dynamic(self) -> bool:
         """Tell whether Dynamo passes a size, or an integer that may be one."""
         numbers = (name for name, item in self.inputs.items() if item.kind in ("size", "scalar"))
-        return any(name not in self.floats for name in numbers)
+        return any(name not in self.numbers and name not in self.per_call for name in numbers)
 
     @property
     def keeps_arguments(self) -> bool:
@@ -98,7 +118,7 @@ class Layout:
         is_edited = (
             self.needs_copy
             or self.attributes
-            or self.keeps_weights
+            or self.restored
             or self.renamed
             or self.rewrites
             or self.output_positions
@@ -110,26 +130,40 @@ class Layout:
         """Return where among the backend's results each of Dynamo's outputs is."""
         return sorted(range(len(self.output_positions)), key=self.output_positions.__getitem__)
 
-    def with_inputs(self, parts: frozenset[Part]) -> Layout:
-        """Return this layout with these parts as inputs again, and their layers inlined."""
-        held_inputs = [*self.weights, *self.floats]
-        added = [name for name in held_inputs if name in parts and name not in self.order]
+    def with_changing(
+        self,
+        inputs: frozenset[Part],
+        per_call: frozenset[str],
+        number_dtypes: Mapping[str, torch.dtype],
+    ) -> Layout:
+        """Return this layout with these parts as inputs again, and those as `per_call` attributes.
+
+        A layer is inlined if it is among the inputs, or if one of its own weights or numbers is.
+        """
+        added = [n for n in (*self.weights, *self.numbers) if n in inputs and n not in self.order]
+        unheld = inputs | per_call.intersection(self.numbers)
         return dataclasses.replace(
             self,
             order=(*self.order, *added),
-            weights={name: source for name, source in self.weights.items() if name not in parts},
-            floats=tuple(name for name in self.floats if name not in parts),
+            weights={name: source for name, source in self.weights.items() if name not in inputs},
+            numbers=tuple(name for name in self.numbers if name not in unheld),
             layers={
                 key: layer
                 for key, layer in self.layers.items()
-                if parts.isdisjoint([key, *layer.inputs])
+                if unheld.isdisjoint([key, *layer.inputs])
             },
+            per_call=per_call,
+            number_dtypes=number_dtypes,
         )
+
+    def dtype_of(self, name: str, value: object) -> torch.dtype:
+        """Return the type of the tensor that has a changing number's value."""
+        return self.number_dtypes.get(name, torch.int64 if type(value) is int else torch.float64)
 
     def held_part_of(self, state: ModelState) -> ModelState:
         """Return as much of a model's state as the graph holds."""
         return ModelState(
             {name: state.weights[name] for name in self.held_weights},
-            {name: state.floats[name] for name in self.floats},
+            {name: state.numbers[name] for name in self.numbers},
             {key: layer for key, layer in state.layers.items() if key in self.layers},
         )

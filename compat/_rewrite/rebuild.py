@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx, nn
 
 from .._dynamo import graphs
+from . import changing_numbers
 from .editor import TRANSLATED, GraphEditor, ModelState
-from .layout import Layout
+from .layout import PROBE, Layout
 
 # The key of `node.meta` under which a placeholder has its `Input`.
 INPUT = "compat_input"
@@ -25,6 +28,8 @@ class LayerCopy(NamedTuple):
 class Rebuilt(NamedTuple):
     gm: fx.GraphModule
     layer_copies: tuple[LayerCopy, ...] = ()
+    # Each tensor of the model that the graph holds, by its name in the layout.
+    tensors: Mapping[str, torch.Tensor] = MappingProxyType({})
 
 
 class RewriteFailed(Exception):
@@ -44,17 +49,19 @@ def blaming(rewrite_name: str) -> Iterator[None]:
         raise RewriteFailed(rewrite_name, error) from error
 
 
-def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
+def rebuild(gm: fx.GraphModule, layout: Layout, model: ModelState) -> Rebuilt:
     """Return a graph module that follows the layout and holds this model's state."""
     if layout.keeps_graph:
         return Rebuilt(gm)
-    editor = _copy_in_order(gm, layout, state)
-    for name, source in layout.attributes.items():
-        editor.members[str(editor.nodes[name].target)] = graphs.Member(state.weights[name], source)
+    editor = _copy_in_order(gm, layout, state := layout.held_part_of(model))
+    for name in layout.attributes.keys() & editor.nodes.keys():
+        member = graphs.Member(state.weights[name], layout.attributes[name])
+        editor.members[str(editor.nodes[name].target)] = member
     for rewrite in layout.rewrites:
         with blaming(rewrite.name):
             rewrite.apply(editor)
             editor.graph.lint()
+    tensors = {**state.weights, **_add_changing_numbers(editor, layout, model)}
     for name in layout.inputs.keys() - layout.order:
         editor.graph.erase_node(editor.nodes[name])  # Fails if a rewrite has left a user behind.
         editor.nodes[name].meta.clear()  # The graph remembers the node, which refers to a weight.
@@ -74,13 +81,30 @@ def rebuild(gm: fx.GraphModule, layout: Layout, state: ModelState) -> Rebuilt:
     layer_copies = tuple(copies)
     if not layer_copies:
         result.training = editor.is_training
-    return Rebuilt(result, layer_copies)
+    return Rebuilt(result, layer_copies, tensors)
+
+
+def _add_changing_numbers(
+    editor: GraphEditor, layout: Layout, model: ModelState
+) -> dict[str, torch.Tensor]:
+    """Rewrite the numbers that are no constants. Return the attributes that this adds."""
+    for name, dtype in layout.number_dtypes.items():
+        changing_numbers.use_as_tensor(editor.nodes[name], dtype)
+    added = {}
+    for name, value in model.numbers.items():
+        if name in layout.per_call:
+            added[name] = changing_numbers.as_tensor(value, layout.dtype_of(name, value))
+            changing_numbers.attach(editor, name, added[name])
+    if PROBE in layout.per_call:
+        added[PROBE] = torch.zeros((), device="cpu")
+        changing_numbers.add_probe(editor, PROBE, added[PROBE])
+    return added
 
 
 def _copy_in_order(gm: fx.GraphModule, layout: Layout, state: ModelState) -> GraphEditor:
     """Copy the graph, with the backend's inputs first and those to be removed behind them."""
     graph = fx.Graph()
-    old_nodes = {node.name: node for node in gm.graph.nodes}
+    old_nodes = {node.name: node for node in (*gm.graph.nodes, *layout.restored)}
     nodes: dict[str, fx.Node] = {}
     for name in dict.fromkeys([*layout.order, *layout.inputs, *old_nodes]):
         new_name = layout.renamed.get(name)

@@ -167,6 +167,10 @@ def assign(walk: Walk, target: Value, name: str, value: Value) -> None:
     """Do `target.name = value`, walking any property or `__setattr__` on the way."""
     if isinstance(target, Tensor) and target.origin and name != "data":
         walk.heap.tensor_attributes[id(target.origin.live)][name] = value
+    elif isinstance(target, Tensor) and name not in ("data", "requires_grad"):
+        if target.fields is None:
+            target.fields = walk.heap.track({})
+        target.fields[name] = value
     if not isinstance(target, Object):
         return
     entry = class_attribute(target.cls, name)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import inspect
+import operator
 import sys
 import types
 from collections.abc import Sequence
@@ -36,6 +38,7 @@ from .values import (
     ReachedBreak,
     Tensor,
     Value,
+    run_builtin,
 )
 
 _MODULE_CODE = ("torch.nn.modules.module", "torch.nn.modules.container")
@@ -75,6 +78,7 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
         walk.cursor.calls(live)
         or cls is types.BuiltinFunctionType
         or static.module_name(cls) == "torch._ops"
+        or (inherits(cls, type) and static.module_name(live) == "numpy")
     ):
         return _call_graph_operation(walk, live, args, kwargs)
     if inherits(cls, type):
@@ -206,6 +210,10 @@ def _construct(walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywor
     rules.construct(walk, args, kwargs)
     if inherits(cls, BaseException):
         return Object(cls)
+    if inherits(cls, enum.Enum) and len(args) == 1:
+        members = class_attribute(cls, "_value2member_map_")
+        member = run_builtin(operator.getitem, members, rules.as_constant(walk, args[0]))
+        return UNKNOWN if member is UNKNOWN else walk.heap.load_realised(member)
     if fields := static.field_names(cls):
         defaults = class_attribute(cls, "_field_defaults")
         given = dict(zip(fields, args, strict=False)) | kwargs

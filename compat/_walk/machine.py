@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base.code import Code
-from .._base.paths import IMPORTED, AccessPath, NumberKey
+from .._base.paths import IMPORTED, AccessPath
 from .._base.static import MISSING
 from . import attributes, protocols, rules
 from .decode import Op, decode
@@ -25,7 +25,6 @@ from .values import (
     Cell,
     Function,
     Keywords,
-    Loaded,
     NativeMethod,
     Object,
     Raised,
@@ -204,9 +203,8 @@ class Machine:
 
     def do_operator(self, function: Code, count: int) -> None:
         given = self.take(count)
-        for value in given:
-            if isinstance(value, Loaded) and type(value.live) is int:
-                self.walk.note_measured(NumberKey(str(value.path)))
+        if not function.__name__.endswith("item"):
+            rules.compute_with(self.walk, *given)
         values = rules.operands(self.walk, *given)
         self.stack.append(protocols.operate(self.walk, function, *values))
 
@@ -219,7 +217,11 @@ class Machine:
         self.stack.append(run_builtin(operator.ne, answer, inverted))
 
     def do_contains(self, inverted: bool) -> None:
-        answer = protocols.contains(self.walk, *rules.operands(self.walk, *self.take(2)[::-1]))
+        item, container = self.take(2)
+        container, realised_item = rules.operands(self.walk, container, item)
+        if type(protocols.content(container)) in (list, tuple):
+            rules.compute_with(self.walk, item)
+        answer = protocols.contains(self.walk, container, realised_item)
         self.stack.append(run_builtin(operator.ne, answer, inverted))
 
     def do_build(self, kind: str, count: int) -> None:

@@ -93,6 +93,8 @@ def _item(walk: Walk, function: Code, container: Value, key: Value) -> Value:
     try:
         return run_builtin(function, content(container), key)
     except Raised:
+        if (result := call_special(walk, container, "__missing__", key)) is not MISSING:
+            return result
         if not isinstance(container, Object) or not inherits(
             container.cls, collections.defaultdict
         ):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
 from .._base.paths import Key
@@ -31,6 +32,11 @@ class Trace:
     modules: Modules
     regions: list[Region]
     matcher: Matcher
+    # The examples of the dynamic tensors and integers that are no inputs.
+    dropped: Mapping[Key, Any] = field(default_factory=dict)
+    # The inputs that Dynamo makes itself: for `nn.Parameter`, and for each draw from `random`.
+    made_parameters: Sequence[torch.Tensor] = ()
+    random_values: Mapping[int, torch.Tensor] = field(default_factory=dict)
     # The ids of the modules that the frame is known to assign to.
     assigned: frozenset[int] = frozenset()
 
@@ -46,7 +52,8 @@ class Doubt(NamedTuple):
 
 
 class SizeRead(NamedTuple):
-    tensor: fx.Node
+    # Its node, or the id of a tensor that is no input.
+    tensor: fx.Node | int
     axis: int
     # How it asked: with these arguments of `size`, or for the whole shape if there are none.
     args: tuple[int, ...]
@@ -78,7 +85,7 @@ class WalkResult:
     operands: Mapping[fx.Node, tuple[Operand, ...]]
     # The ids of the modules that the code assigns to, and of the tensors that it replaces.
     changed: frozenset[int]
-    # Tensors whose size the code reads, and integers that it computes with.
+    # Of the dropped values: tensors whose dynamic size is read, and integers that are computed with.
     measured: frozenset[Key]
     # What 2.3 returned, in order and with repeats. Integers may also be constants.
     outputs: tuple[Output, ...]

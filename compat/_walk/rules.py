@@ -13,9 +13,10 @@ from typing import Any
 from torch import nn
 
 from .._base import static
-from .._base.paths import AccessPath
+from .._base.paths import AccessPath, NumberKey
+from .._dynamo.examples import dimensions, example_of, expression
 from .state import Walk
-from .values import UNKNOWN, Function, Keywords, Object, Tensor, Value
+from .values import UNKNOWN, Function, Keywords, Loaded, Object, Tensor, Value
 
 
 def is_fixed_integer(value: int, path: AccessPath, is_owned: bool) -> bool:
@@ -41,7 +42,48 @@ def owns_attributes(walk: Walk, target: Object) -> bool:
 
 def load_global_or_attribute(walk: Walk, value: Value) -> Value:
     """Realise a global, attribute or closure variable. Mirrors `LOAD_GLOBAL`."""
-    return walk.heap.realise(value)
+    return _realise_in_place(walk, value)
+
+
+def _realise_in_place(walk: Walk, value: Value) -> Value:
+    """Realise a value. A dropped integer keeps its path, so that `compute_with` knows it later."""
+    realised = walk.heap.realise(value)
+    return value if _integer_key(value) in walk.trace.dropped else realised
+
+
+def _integer_key(value: Value) -> NumberKey | None:
+    is_integer = isinstance(value, Loaded) and type(value.live) is int
+    return NumberKey(str(value.path)) if is_integer else None  # type: ignore[union-attr]
+
+
+def compute_with(walk: Walk, *values: Value) -> None:
+    """Note the dynamic integers of which 2.3 made a node here. Mirrors `SymNodeVariable`.
+
+    That kept their placeholders. A branch on one, or `range`, left only a guard.
+    """
+    for key in filter(None, map(_integer_key, values)):
+        walk.note_measured(key)
+
+
+def read_sizes(walk: Walk, key: int, sizes: Sequence[object]) -> None:
+    """Note a dropped tensor of which 2.3 made a node here. Mirrors `_method_size_stride`.
+
+    It did unless the sizes were constants. An earlier operation may have fixed a symbol that the
+    tensor shares with an input.
+    """
+    symbols = [symbol for size in sizes for symbol in dimensions(size)]
+    fixed = {d.first_symbol for d in symbols if type(d.expression) is int}
+    if fixed and walk.cursor.claimed:
+        examples = map(example_of, walk.trace.inputs.values())
+        fixed &= {d.first_symbol for example in examples for d in dimensions(example)}
+        symbols = [symbol for symbol in symbols if symbol.first_symbol not in fixed]
+    if symbols or any(type(expression(size)) is not int for size in sizes):
+        walk.note_measured(key)
+
+
+def make_input(walk: Walk, tensor: object) -> Value:
+    """Realise an input that Dynamo makes itself. Mirrors `_nn_param_via_prefix_insert`."""
+    return walk.heap.load_realised(tensor)
 
 
 def load_member(walk: Walk, value: Value) -> Value:
@@ -55,7 +97,7 @@ def store(walk: Walk, value: Value, *, shared: bool) -> Value:
     That did not happen in a higher-order operator, nor for a helper's closure cell.
     """
     is_helpers_cell = shared and len(walk.frames) > 1
-    return value if walk.in_subgraph or is_helpers_cell else walk.heap.realise(value)
+    return value if walk.in_subgraph or is_helpers_cell else _realise_in_place(walk, value)
 
 
 def operand(walk: Walk, value: Value) -> Value:

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Mapping
 
 from .._base.paths import Key, local_path
-from .._dynamo.fakes import without_subclass_code
 from .._dynamo.graphs import output_node
 from .._dynamo.release import VERSION
+from .._dynamo.running.fakes import without_subclass_code
 from . import calls, outputs, rules
 from .machine import Machine
 from .result import Doubt, Trace, WalkResult
@@ -44,6 +44,11 @@ def walk(trace: Trace) -> WalkResult:
             code, line, _ = next(branch for branch in ours if ours[branch] != theirs.get(branch))
             doubt = Doubt("a branch depends on code outside Python", code, line, 0)
             best.findings.doubt = best.findings.doubt or doubt
+    if best.cursor.mismatch and not best.findings.doubt:
+        # The way that the code took may be one that could not be followed to its end.
+        doubts = (rival.findings.doubt for rival in attempts if not rival.findings.is_complete)
+        if lost := next(filter(None, doubts), None):
+            best.findings.doubt = lost._replace(certain_count=0)
     return best.result()
 
 

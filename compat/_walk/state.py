@@ -106,6 +106,7 @@ class Walk:
         self.frames: list[Activation] = []
         # All nodes are claimed, and the walk has come to the line of the graph break.
         self.is_near_break = False
+        self.random_draws = 0
 
     @property
     def in_subgraph(self) -> bool:
@@ -134,7 +135,7 @@ class Walk:
     def note_measured(self, key: Key) -> None:
         """Note that the code reads this tensor's size, or computes with this integer."""
         # A read on the line of the graph break may come after the break, in the next graph.
-        if not self.is_near_break:
+        if key in self.trace.dropped and not self.is_near_break:
             self.findings.measured.add(key)
 
     def note_doubt(self, reason: str, certain_count: int | None = None) -> None:

@@ -12,7 +12,7 @@ from torch import fx
 
 from .._base import static
 from .._base.paths import attribute_path
-from .._dynamo.examples import example_of, hint
+from .._dynamo.examples import constant_of, example_of, hint
 from .._dynamo.graphs import output_node
 from .._layers.matching import Operand
 from . import rules
@@ -45,6 +45,9 @@ def attribute(walk: Walk, tensor: Tensor, name: str) -> Value:
         return method(walk, "size", tensor)
     if name in _FACTS:
         return getattr(tensor.example, name, UNKNOWN)
+    assigned = walk.heap.tensor_attributes.get(id(tensor.origin.live)) if tensor.origin else None
+    if name in (fields := assigned or tensor.fields or {}):
+        return rules.load_global_or_attribute(walk, fields[name])
     if origin := tensor.origin:
         attributes = static.instance_dict(origin.live)
         if name in attributes or (name == "grad" and origin.live.is_leaf):
@@ -74,7 +77,8 @@ def method(walk: Walk, name: str, tensor: Tensor, /, *args: Value, **kwargs: Val
             walk, name, tensor, rules.as_constant(walk, args), rules.as_constant(walk, kwargs)
         )
     if name in ("item", "tolist"):
-        return UNKNOWN
+        constant = constant_of(tensor.example)
+        return UNKNOWN if constant is None else run_builtin(getattr(constant, name))
     result = apply(walk, name, operands)
     if name.endswith("_") and isinstance(result, Tensor):
         result.origin, result.example = tensor.origin, tensor.example
@@ -84,12 +88,13 @@ def method(walk: Walk, name: str, tensor: Tensor, /, *args: Value, **kwargs: Val
 def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs: Keywords) -> Value:
     """Answer a question about a tensor's shape or type from its example."""
     example = tensor.example
-    if tensor.origin and name in _SIZE_QUERIES:
-        walk.note_measured(id(tensor.origin.live))
+    key = id(tensor.origin.live) if tensor.origin else 0
+    if key in walk.trace.dropped and name in _SIZE_QUERIES:
+        _note_dropped_read(walk, key, name, args, kwargs)
     if not isinstance(example, torch.Tensor) or example.is_nested:
         return UNKNOWN
     if name == "size" and tensor.node and not walk.in_subgraph:
-        _note_size_read(walk, tensor.node, args, kwargs)
+        _note_size_read(walk, tensor.node, example_of(tensor.node), args, kwargs)
     # Asking a symbolic tensor could add guards, so a stand-in with this call's sizes answers.
     sizes = [hint(size) for size in example.shape]
     if None in sizes:
@@ -106,8 +111,22 @@ def _query(walk: Walk, name: str, tensor: Tensor, args: Sequence[Value], kwargs:
     return run_builtin(getattr(stand_in, name), *args, **kwargs)
 
 
-def _note_size_read(walk: Walk, node: fx.Node, args: Any, kwargs: Any) -> None:
-    shape = getattr(example_of(node), "shape", ())
+def _note_dropped_read(walk: Walk, key: int, name: str, args: Any, kwargs: Any) -> None:
+    """Note that the code asks for a size of a tensor that is no input."""
+    example = walk.trace.dropped[key]
+    if example.is_nested:
+        return
+    sizes = example.stride() if name == "stride" else tuple(example.shape)
+    axis = next(iter([*args, *kwargs.values()]), None)
+    rules.read_sizes(walk, key, [sizes[axis]] if type(axis) is int else sizes)
+    if name == "size" and not walk.in_subgraph:
+        _note_size_read(walk, key, example, args, kwargs)
+
+
+def _note_size_read(
+    walk: Walk, node: fx.Node | int, example: object, args: Any, kwargs: Any
+) -> None:
+    shape = getattr(example, "shape", ())
     asked = [*args, *kwargs.values(), walk.frames[-1].upcoming_index][0]
     for axis, size in enumerate(shape):
         is_asked = asked is None or (type(asked) is int and asked % len(shape) == axis)

@@ -95,6 +95,8 @@ class Tensor(Unprintable):
     # The number of the call that returned this and left no node, as Identity does.
     via: int | None = None
     load: Load | None = None
+    # What the code has assigned to attributes of a tensor that it has computed.
+    fields: dict[str, Value] | None = None
 
 
 @dataclass(eq=False, repr=False, slots=True)

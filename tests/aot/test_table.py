@@ -12,7 +12,7 @@ from torch._inductor import decomposition as inductors
 import compat
 from compat import aot
 from compat._aot import checks, reference, table
-from compat._dynamo.aten import operator_named
+from compat._dynamo.aten.graphs import operator_named
 from compat.backend import wrap
 
 LIBRARY = torch.library.Library("compat_table", "DEF")

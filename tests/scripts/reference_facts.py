@@ -18,7 +18,7 @@ import torch._higher_order_ops.wrap
 from torch._decomp import core_aten_decompositions, decomposition_table
 from torch._functorch.partitioners import pointwise_ops
 
-from compat._dynamo.aten import signature_of
+from compat._dynamo.aten.graphs import signature_of
 from compat._dynamo.operators import keywords_of
 
 Key = torch._C.DispatchKey

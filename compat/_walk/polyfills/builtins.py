@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import itertools
 import math
 import operator
+import os
+import struct
+import sys
 from collections.abc import Callable
 
 import torch
@@ -19,6 +23,9 @@ from .registry import builtin
 
 builtin(bool)(protocols.truth)
 builtin(len)(protocols.length)
+builtin(operator.truth)(protocols.truth)
+builtin(operator.setitem)(protocols.store_item)
+builtin(operator.contains)(protocols.contains)
 builtin(setattr)(attributes.assign)
 builtin(vars)(functools.partial(attributes.get, name="__dict__"))
 
@@ -68,6 +75,16 @@ def _hasattr(walk: Walk, target: Value, name: Value) -> Value:
     return UNKNOWN if attribute is UNKNOWN else attribute is not absent
 
 
+@builtin(operator.not_)
+def _not(walk: Walk, value: Value) -> Value:
+    return run_builtin(operator.not_, protocols.truth(walk, value))
+
+
+@builtin(operator.is_, operator.is_not, pass_original=True)
+def _is(function: Callable[..., object], walk: Walk, left: Value, right: Value) -> Value:
+    return run_builtin(operator.eq, protocols.is_same(left, right), function is operator.is_)
+
+
 @builtin(callable)
 def _callable(walk: Walk, value: Value) -> Value:
     cls = protocols.type_of(value)
@@ -90,16 +107,23 @@ def _super(walk: Walk, *args: Value) -> Super:
 
 
 _OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "xor"]
-_OPERATORS += ["and_", "or_", "iadd", "imul", "getitem", "eq", "ne", "lt", "le", "gt", "ge"]
+_OPERATORS += ["and_", "or_", "eq", "ne", "lt", "le", "gt", "ge", "pos", "invert"]
+_OPERATORS += ["lshift", "rshift", "iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow"]
+_OPERATORS += ["imatmul", "iand", "ior", "ixor", "ilshift", "irshift"]
 
 
-@builtin(*(getattr(operator, name) for name in _OPERATORS), pass_original=True)
+@builtin(*(getattr(operator, name) for name in _OPERATORS), pass_original=True, computes=True)
+@builtin(operator.getitem, operator.delitem, operator.concat, operator.iconcat, pass_original=True)
 def _operator(function: Callable[..., object], walk: Walk, *values: Value) -> Value:
     return protocols.operate(walk, function, *values)
 
 
-@builtin(abs, chr, complex, divmod, float, format, int, ord, pow, pass_original=True)
-@builtin(range, repr, round, slice, str, operator.index, itertools.count, pass_original=True)
+@builtin(math.sqrt, math.floor, math.ceil, pass_original=True, computes=True)
+@builtin(abs, operator.abs, divmod, float, int, pow, round, pass_original=True, computes=True)
+@builtin(bin, bytes, chr, complex, format, hex, oct, ord, range, repr, pass_original=True)
+@builtin(slice, str, operator.index, operator.countOf, operator.indexOf, pass_original=True)
+@builtin(itertools.count, bisect.bisect_left, bisect.bisect_right, sys.intern, pass_original=True)
+@builtin(os.fspath, struct.pack, struct.unpack, pass_original=True)
 @builtin(*(f for f in vars(math).values() if type(f) is type(len)), pass_original=True)
 @builtin(torch.Size, torch.device, torch.finfo, torch.iinfo, pass_original=True)
 @builtin(torch.promote_types, torch.get_default_dtype, pass_original=True)
@@ -108,7 +132,16 @@ def _compute(
 ) -> Value:
     """Call a function that computes with constants alone."""
     args, kwargs = rules.as_constant(walk, (args, kwargs))
+    if function in (abs, operator.abs) and isinstance(args[0], Tensor):
+        return tensors.apply(walk, "abs", rules.graph_operation(walk, args, kwargs))
+    args = tuple(_as_number(walk, arg) for arg in args)
     if any(isinstance(arg, (Object, Tensor, Function, Bound)) for arg in args):
-        operands = rules.graph_operation(walk, args, kwargs)
-        return tensors.apply(walk, "abs", operands) if function is abs else UNKNOWN
+        rules.graph_operation(walk, args, kwargs)
+        return UNKNOWN
     return run_builtin(function, *args, **kwargs)
+
+
+def _as_number(walk: Walk, value: Value) -> Value:
+    """Return the number that a NumPy scalar or a tensor is known to be, or else the value."""
+    number = tensors.method(walk, "item", value) if isinstance(value, Tensor) else UNKNOWN
+    return value if number is UNKNOWN else number

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import collections
+import copy
 import functools
 import inspect
 import math
+import operator
+import random
+import re
 import types
 import typing
+from collections.abc import Callable
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from ..._base import static
+from ..._base.static import MISSING
 from ..._dynamo import operators
-from .. import protocols, rules, tensors
+from .. import attributes, protocols, rules, tensors
 from ..state import Walk
 from ..values import UNKNOWN, Bound, Object, Polyfill, ReachedBreak, Value, run_builtin
 from .registry import builtin, polyfill
@@ -77,6 +85,92 @@ def _wraps(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
 def _partial(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
     rules.construct(walk, args, kwargs)
     return Bound(args[0], args[1:], kwargs)
+
+
+@polyfill(operator.itemgetter)
+def _item_getter(walk: Walk, *keys: Value) -> Value:
+    return Polyfill(functools.partial(_get_each, operator.getitem, keys))
+
+
+@polyfill(operator.attrgetter)
+def _attribute_getter(walk: Walk, *names: Value) -> Value:
+    return Polyfill(functools.partial(_get_each, getattr, names))
+
+
+def _get_each(getter: object, keys: tuple[Value, ...], walk: Walk, target: Value) -> Value:
+    function, results = walk.heap.load_realised(getter), []
+    for key in rules.operands(walk, *keys):
+        value = target
+        for step in key.split(".") if getter is getattr else [key]:
+            value = walk.call(function, [value, step])
+        results.append(value)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@polyfill(operator.methodcaller)
+def _method_caller(walk: Walk, name: Value, /, *args: Value, **kwargs: Value) -> Value:
+    def call(walk: Walk, target: Value) -> Value:
+        return walk.call(_get_each(getattr, (name,), walk, target), args, kwargs)
+
+    return Polyfill(call)
+
+
+@builtin(vars(collections)["_count_elements"])
+def _count_elements(walk: Walk, counter: Value, iterable: Value) -> None:
+    counts = protocols.content(counter)
+    for item in rules.as_constant(walk, protocols.unpack(walk, iterable)):
+        counts[item] = rules.operand(walk, counts.get(item, 0)) + 1
+
+
+@builtin(copy.copy)
+def _shallow_copy(walk: Walk, value: Value) -> Value:
+    if not isinstance(value, Object):
+        return copy.copy(value) if type(value) in (list, dict, set, collections.deque) else value
+    if (result := protocols.call_special(walk, value, "__copy__")) is not MISSING:
+        return result
+    names = [*static.instance_dict(value.live), *value.fields]
+    fields = {name: attributes.lookup(walk, value, name) for name in names}
+    content = MISSING if value.content is MISSING else copy.copy(value.content)
+    return walk.heap.track(Object(value.cls, content=content, fields=fields), is_created=True)
+
+
+@builtin(types.MappingProxyType)
+def _read_only(walk: Walk, mapping: Value) -> Value:
+    return mapping
+
+
+@builtin(re.match, re.fullmatch, re.search, pass_original=True)
+def _match(function: Callable[..., object], walk: Walk, /, *args: Value) -> Value:
+    return walk.heap.load_realised(run_builtin(function, *args)) if _are_text(args) else UNKNOWN
+
+
+@builtin(re.split, re.findall, re.sub, re.escape, pass_original=True)
+def _edit_text(function: Callable[..., object], walk: Walk, /, *args: Value) -> Value:
+    return run_builtin(function, *args) if _are_text(args) else UNKNOWN
+
+
+def _are_text(values: tuple[Value, ...]) -> bool:
+    return all(type(value) in (str, int) for value in values)
+
+
+@polyfill(torch.nn.Parameter)
+def _parameter(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
+    """Return the input that Dynamo has made for this call of `nn.Parameter`."""
+    for data in rules.graph_operation(walk, args, kwargs):
+        for made in walk.trace.made_parameters if data.origin else ():
+            is_new = id(made) not in walk.heap.realised
+            if is_new and data.origin and made.is_set_to(data.origin.live):
+                return rules.make_input(walk, made)
+    return UNKNOWN
+
+
+@builtin(random.random, random.Random.random, random.Random.uniform)
+@builtin(random.Random.randint, random.Random.randrange)
+def _draw(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
+    """Return the input that Dynamo has made for this random number."""
+    made = walk.trace.random_values.get(walk.random_draws)
+    walk.random_draws += 1
+    return UNKNOWN if made is None else rules.make_input(walk, made)
 
 
 @polyfill(inspect.signature)

@@ -29,14 +29,25 @@ def call(walk: Walk, name: str, receiver: Value, /, *args: Value, **kwargs: Valu
         if receiver.content is MISSING:
             return None if name == "__init__" else rules.opaque_call(walk, args, kwargs)
         receiver = receiver.content
-    if not hasattr(receiver, name) or "key" in kwargs:
+    if type(receiver) is dict and name in ("move_to_end", "popitem"):
+        ordered = collections.OrderedDict(receiver)
+        args, kwargs = rules.as_constant(walk, (args, kwargs))
+        result = run_builtin(getattr(ordered, name), *args, **kwargs)
+        receiver.clear()
+        receiver.update(ordered)
+        return result
+    if type(receiver) is list and name == "sort":
+        ranked = walk.call(walk.heap.load_realised(sorted), [receiver], kwargs)
+        receiver[:] = protocols.unpack(walk, ranked)
+        return None
+    if not hasattr(receiver, name):
         raise CannotFollow(f"the method {name} is not supported")
     if type(receiver) in CONSTANTS or name in ("index", "count", "remove", "add"):
         args, kwargs = rules.as_constant(walk, (args, kwargs))
         receiver = rules.as_constant(walk, receiver) if name in ("index", "count") else receiver
     elif args and name in ("update", "__init__") and type(receiver) is dict:
         args = (protocols.mapping(walk, args[0]),)
-    elif args and name in ("update", "__init__", "extend"):
+    elif args and name in ("update", "__init__", "extend", "extendleft"):
         args = (protocols.unpack(walk, args[0]), *args[1:])
     elif args and not name.startswith("append"):
         args = (rules.as_constant(walk, args[0]), *args[1:])

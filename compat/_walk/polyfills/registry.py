@@ -38,24 +38,29 @@ def polyfill(*originals: object) -> Callable[[Decorated], Decorated]:
     return register
 
 
-def builtin(*originals: object, pass_original: bool = False) -> Callable[[Decorated], Decorated]:
+def builtin(
+    *originals: object, pass_original: bool = False, computes: bool = False
+) -> Callable[[Decorated], Decorated]:
     """Register a function that takes the walk, and then the call's realised arguments.
 
-    With `pass_original`, it gets the live function ahead of the walk.
+    With `pass_original`, it gets the live function ahead of the walk. `computes` is for a function
+    of which torch 2.3 made a node if it was given a dynamic integer.
     """
 
     def register(function: Decorated) -> Decorated:
         for original in originals:
             chosen = functools.partial(function, original) if pass_original else function
-            _POLYFILLS[_key(original)] = functools.partial(_after_realising, chosen)
+            _POLYFILLS[_key(original)] = functools.partial(_after_realising, chosen, computes)
         return function
 
     return register
 
 
 def _after_realising(
-    function: PolyfillFunction, walk: Walk, /, *args: Value, **kwargs: Value
+    function: PolyfillFunction, computes: bool, walk: Walk, /, *args: Value, **kwargs: Value
 ) -> Value:
+    if computes:
+        rules.compute_with(walk, *args)
     values = rules.operands(walk, *args, *kwargs.values())
     named = dict(zip(kwargs, values[len(args) :], strict=True))
     return function(walk, *values[: len(args)], **named)

@@ -1,0 +1,1 @@
+"""Calling the user's backend, and what is known of it."""

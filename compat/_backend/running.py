@@ -1,0 +1,82 @@
+"""What `compat.aot` and `inputs` can learn about the call of a backend that is under way."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import fx, nn
+
+from .._analysis.analyse import analyse, weight_paths
+from .._base.function import TracedFunction
+from .._dynamo import tracing
+from .._problems.problem import Problem
+from .._problems.reporter import Reporter
+from .._records import Input
+from .._reports import watching
+from .._rewrite.rebuild import INPUT
+from .call import RUNNING, UNCHANGED_GRAPHS
+
+_unwrapped_reporter = Reporter()
+
+
+def graph_inputs(gm: fx.GraphModule) -> list[Input]:
+    """Return what each placeholder is, in a graph that Dynamo or a wrapper has made."""
+    noted = [node.meta.get(INPUT) for node in gm.graph.nodes if node.op == "placeholder"]
+    if all(noted):
+        return [item for item in noted if item]
+    if len(UNCHANGED_GRAPHS.get(gm, ())) == len(noted):
+        return list(UNCHANGED_GRAPHS[gm])
+    return [graph_input.record for graph_input in analyse(gm).inputs]
+
+
+def hidden_context() -> object:
+    """Return the tracing context that `isolate=True` hides from the running backend, or None."""
+    running = RUNNING.get(None)
+    return running and running.hidden_context
+
+
+def report_from_aot(problem: Problem) -> None:
+    """Report a failure in `compat.aot`, under the options of the running wrapper, if any."""
+    if running := RUNNING.get(None):
+        running.call.report_unseen(problem)
+    else:
+        function = TracedFunction(None, "?", 0, "compat.aot")
+        watching.announce_unseen(function, [problem])
+        _unwrapped_reporter.report(function, [problem])
+
+
+class GraphOrigin(NamedTuple):
+    """Where a module that `compat.aot` lowers has come from."""
+
+    function: TracedFunction
+    # What AOTAutograd will pass to the forward graph: the module's weights, and then its inputs.
+    weights: list[Input]
+    inputs: list[Input]
+    # Returns the context manager in which to call the user's compilers.
+    isolation: Callable[[], contextlib.AbstractContextManager[object]]
+
+
+def origin_of(module: nn.Module, argument_count: int) -> GraphOrigin:
+    """Return where a module that `compat.aot` is about to lower has come from."""
+    running = RUNNING.get(None)
+    paths = running.call.weight_paths if running else {}
+    listings = module.named_parameters, module.named_buffers
+    names = [name for listing in listings for name, _ in listing(remove_duplicate=False)]
+    # A further model is compiled without a frame, so it reuses the first model's paths.
+    if not paths.keys() >= set(names):
+        paths.update(weight_paths(module, names))
+    if isinstance(module, fx.GraphModule):
+        function, inputs = TracedFunction.guessed(module.graph), graph_inputs(module)
+    else:
+        function = TracedFunction(None, "?", 0, type(module).__name__)
+        inputs = [Input("argument", f"args[{index}]") for index in range(argument_count)]
+    if running:
+        function, running.is_lowered_by_compat = running.call.function, True
+    isolation = _without_context if hidden_context() else contextlib.nullcontext
+    return GraphOrigin(function, [Input("weight", paths[n]) for n in names], inputs, isolation)
+
+
+def _without_context() -> contextlib.AbstractContextManager[object]:
+    return tracing.using_context(None)

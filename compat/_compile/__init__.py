@@ -1,0 +1,1 @@
+"""Dynamo's first call of a wrapped backend for a graph."""

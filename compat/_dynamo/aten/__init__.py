@@ -1,0 +1,1 @@
+"""The private API below Dynamo: ATen graphs, AOTAutograd and inductor."""

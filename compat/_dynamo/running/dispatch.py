@@ -1,0 +1,119 @@
+"""Intercept the ATen operators that a piece of code runs, and look below them at real tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.utils.checkpoint
+
+from ..aten.graphs import Operator
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+Keywords = Mapping[str, object]
+# Takes an operator with its arguments and keywords, runs it, and returns its result.
+Handler = Callable[[Operator, Sequence[object], Keywords], object]
+
+
+@contextlib.contextmanager
+def intercepting(handler: Handler) -> Iterator[None]:
+    """Send each operator that this thread runs in the block through `handler`."""
+    # Popping a mode that nothing else refers to crashes some releases, so keep it in a variable.
+    mode = _mode_class()(handler)
+    # Entering the mode would also set flags that keep all other threads from compiling.
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+@functools.cache
+def _mode_class() -> Callable[[Handler], TorchDispatchMode]:
+    """Return the dispatch mode. Its base is private, so importing compat must not need it."""
+
+    class Intercepting(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __init__(self, handler: Handler) -> None:
+            super().__init__()
+            self.handler = handler
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        def __torch_dispatch__(
+            self,
+            func: Operator,
+            types: object,
+            args: Sequence[object] = (),
+            kwargs: Keywords | None = None,
+        ) -> object:
+            return self.handler(func, args, kwargs or {})
+
+    return Intercepting
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """Run operators on real tensors, unseen by autograd, by any mode and by any subclass's code."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
+    """Return the strided tensors that hold all of a tensor's data, or None if those are unknown."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        nested = [plain_parts(part) for part in inner if isinstance(part, torch.Tensor)]
+        return None if None in nested else [part for parts in nested for part in parts or ()]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return plain_parts(torch._C._functorch.get_unwrapped(tensor))
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor.detach() if tensor.layout is torch.strided else tensor.to_dense()]
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Return a tensor's count of changes in place. One made in inference mode has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_in_backward() -> bool:
+    """Tell whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Return the keywords with which `torch.autocast` brings back each type's present state."""
+    pairs = ((kind, torch.utils.checkpoint._get_autocast_kwargs(kind)[0]) for kind in device_types)
+    return {kind: keywords for kind, keywords in pairs if keywords}
+
+
+def leaves_of(value: object) -> list[object]:
+    """Return the value, or all that nested lists, tuples and dictionaries hold."""
+    return torch.utils._pytree.tree_leaves(value)

@@ -1,0 +1,70 @@
+"""Give a graph the numbers that keep changing as tensors, which no backend takes for constants."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx
+
+from .._dynamo.examples import example_of
+from .._dynamo.graphs import Member
+from .._dynamo.running.fakes import inferring
+from .editor import GraphEditor
+
+# With a tensor of no dimensions these compute what they do with a float, if that is on the right.
+_EXACT = (operator.add, operator.sub, operator.mul, operator.truediv)
+_EXACT_IN_PLACE = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
+
+
+def tensor_dtype(placeholder: fx.Node) -> torch.dtype | None:
+    """Return the type of a tensor that can stand in each use of a float input, or None."""
+    if any(user.target != "item" for user in placeholder.users):
+        return None
+    uses = [(item, user) for item in placeholder.users for user in item.users]
+    if not all(_takes_a_tensor(user, item) for item, user in uses):
+        return None
+    is_double = any(example_of(user).dtype is torch.float64 for _, user in uses)
+    return torch.float64 if is_double else torch.float32
+
+
+def _takes_a_tensor(user: fx.Node, number: fx.Node) -> bool:
+    # A float on the left of `/` multiplies a reciprocal, which rounds otherwise.
+    allowed = _EXACT[:3] if user.args[:1] == (number,) else _EXACT + _EXACT_IN_PLACE
+    others = [example_of(operand) for operand in user.all_input_nodes if operand is not number]
+    if user.target not in allowed or len(others) != 1 or not isinstance(others[0], torch.Tensor):
+        return False
+    # Only then does the other operand alone decide the type of the result.
+    return others[0].is_floating_point() and others[0].dim() > 0
+
+
+def as_tensor(value: object, dtype: torch.dtype) -> torch.Tensor:
+    """Return an integer, or a float that Dynamo has wrapped, as a tensor of no dimensions."""
+    return torch.as_tensor(value, dtype=dtype, device="cpu")
+
+
+def use_as_tensor(placeholder: fx.Node, dtype: torch.dtype) -> None:
+    """Let the users of a float input take the tensor itself, which then has this type."""
+    for item in list(placeholder.users):
+        item.replace_all_uses_with(placeholder)
+        item.graph.erase_node(item)
+    with inferring(example_of(placeholder)):
+        placeholder.meta["example_value"] = torch.empty((), dtype=dtype, device="cpu")
+
+
+def attach(editor: GraphEditor, name: str, value: torch.Tensor) -> None:
+    """Replace the uses of a number's placeholder by an attribute that has this value."""
+    graph, placeholder = editor.graph, editor.nodes[name]
+    with graph.inserting_before(editor.first_statement()):
+        node = graph.create_node("get_attr", editor.add_as(name, Member(value)))
+        if isinstance(example_of(placeholder), torch.SymInt):
+            node.meta["example_value"] = value
+            node = graph.call_method("item", (node,))
+    node.meta["example_value"] = example_of(placeholder)
+    placeholder.replace_all_uses_with(node)
+
+
+def add_probe(editor: GraphEditor, name: str, value: torch.Tensor) -> None:
+    """Add an attribute that nothing uses. Code that fetches it runs the graph itself."""
+    with editor.graph.inserting_before(editor.first_statement()):
+        editor.graph.create_node("get_attr", editor.add_as(name, Member(value)))
