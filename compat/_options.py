@@ -53,6 +53,11 @@ class Options:
                     f"{name}={value!r} is not an option of wrap. Use one of {listed}."
                 )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "reads_graph" not in state:  # Up to version 1.3.0, False was the default of `isolate`.
+            vars(self).update(isolate=state.get("isolate") or None, reads_graph=None)
+
     def over(self, inner: Options) -> Options:
         """Return these options, with those of `inner` for any that is left at its default."""
         default = vars(Options())

@@ -9,9 +9,7 @@ from small_models import conv_bn
 
 from compat.backend import wrap
 
-# OpenVINO makes its own FakeTensorMode. On torch 2.7 to 2.10 that clashes with Dynamo's, and
-# OpenVINO then falls back to inductor without a word.
-backend = wrap("openvino", isolate=True)
+backend = wrap("openvino")
 
 
 def compile_and_run(model, x, given):

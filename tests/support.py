@@ -1,3 +1,4 @@
+import copy
 import gc
 import os
 import re
@@ -120,10 +121,15 @@ class Chain(torch.nn.Module):
         return x * 2
 
 
+def copying(gm, example_inputs):
+    return copy.deepcopy(gm).forward
+
+
 class Counter:
     """Counts compilations and calls of the compiled code. Unlike a Spy, it keeps no model alive."""
 
     def __init__(self, name="eager"):
+        """Count for the backend with this name, or for this function."""
         self.backend, self.compiles, self.calls = torch._dynamo.lookup_backend(name), 0, 0
 
     def __call__(self, gm, example_inputs):

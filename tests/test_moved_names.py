@@ -43,13 +43,13 @@ def train_two_models(lowers):
     """Check results and gradients. Return how many tensors each graph took, and the warnings."""
     inner, counts = aot.aot_autograd(fw_compiler=boxed), []
 
-    @wrap
     def backend(gm, example_inputs):
         counts.append(sum(map(torch.is_tensor, example_inputs)))
         return inner(gm, example_inputs) if lowers else lambda *args: gm(*args)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        backend = wrap(backend)
         for net in Net(), Net():
             for rows in (2, 2, 2, 3):
                 args = torch.randn(rows, 4), torch.randn(4)
@@ -136,7 +136,7 @@ def test_a_function_that_fails(name, lowers, monkeypatch):
 
 
 def test_a_stub_that_dynamo_cannot_trace(monkeypatch):
-    monkeypatch.setattr(private_functions()["stub._operation"], "__code__", moved.__code__)
+    monkeypatch.setattr(private_functions()["function._operation"], "__code__", moved.__code__)
     check_survival(lowers=False)
 
 
@@ -186,7 +186,7 @@ def test_the_warning_says_what_is_missing_and_what_to_do(without_frames, spy):
     with pytest.warns(CompatWarning) as caught:
         check(reordered, wrap(spy), *tensors(3))
     (message,) = (str(w.message) for w in caught if w.category is CompatWarning)
-    parts = torch.__version__, "has moved", "without the backend", "Upgrade", "accept="
+    parts = torch.__version__, "has moved", "without the backend", "upgrade", "reads_graph="
     assert [part for part in parts if part not in message] == []
     with pytest.raises(BackendCompilerFailed, match="has moved") as raised:
         check(reordered, wrap(spy, strict=True), *tensors(3))
@@ -217,7 +217,7 @@ def test_a_backends_exception_keeps_its_type_and_traceback(lowers, is_further):
     assert traceback.extract_tb(error.__traceback__)[-1].name == "failing"
 
 
-@pytest.mark.parametrize("where", ["cache.Limits.count", "hooks.noting_calls", "cache.rebuild"])
+@pytest.mark.parametrize("where", ["policy.Policy.judge", "hooks.noting_calls", "cache.rebuild"])
 def test_a_graph_with_a_side_effect_runs_once_when_a_boundary_catches(where, monkeypatch):
     def program(net, x, count):
         count += 1

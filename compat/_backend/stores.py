@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from .._dynamo.modules import is_converting
 from .._dynamo.running.dispatch import is_in_backward
@@ -47,7 +48,8 @@ class Listener(NamedTuple):
 
 
 LISTENER = contextvars.ContextVar[Listener | None]("compat fetches", default=None)
-_listener = LISTENER.get
+# Every fetch of a weight runs these two, so they are looked up once.
+_listener, _get = LISTENER.get, dict.__getitem__
 
 
 class WeightStore(dict[str, Any]):
@@ -59,7 +61,9 @@ class WeightStore(dict[str, Any]):
         return dict, (), None, None, iter(super().items())
 
     def items(self) -> Any:
-        return self._items_to_convert() if is_converting(sys._getframe(1)) else super().items()
+        if not is_dynamo_compiling() and is_converting(sys._getframe(1)):
+            return self._items_to_convert()
+        return dict.items(self)
 
     def _items_to_convert(self) -> Iterator[tuple[str, Any]]:
         """Yield a twin of each parameter, and keep it if the caller has converted its data."""
@@ -79,7 +83,9 @@ class WatchedStore(WeightStore):
     __slots__ = ("slots",)
     slots: dict[str, Slot]
 
-    def __getitem__(self, name: str, _get: Any = dict.__getitem__) -> Any:
+    def __getitem__(self, name: str) -> Any:
+        if is_dynamo_compiling():  # The backend has Dynamo trace its graph again.
+            return dict.__getitem__(self, name)
         value, slot = _get(self, name), self.slots.get(name)
         if slot is None or (value is not slot.tensor and value is not slot.stand_in):
             return value

@@ -92,6 +92,8 @@ class SpecialisationCache:
                 self._findings.fetches = False
             verdict = self._policy.judge(model, updated, has_many_sizes)
             found = self._store.by_key.get(self._key(model, verdict))
+            if verdict.obstacle and verdict.obstacle.name == "changing-float":
+                found = self._with_these_floats(model) or found
             if found and found.baked_symbols and self._has_too_many_sizes(found, args):
                 verdict = self._policy.judge(model, has_many_sizes=True)
                 found = self._store.by_key.get(self._key(model, verdict))
@@ -99,6 +101,14 @@ class SpecialisationCache:
                 collecting.collect_if_any()
                 found = self._add(model, verdict)
             return found
+
+    def _with_these_floats(self, model: Model) -> Specialisation | None:
+        """Return code that was compiled for this model's floats before there were too many."""
+        for entry in list(self._store.kept):
+            verdict = Verdict(set(entry.key.changing), set(entry.key.per_call))
+            if entry.key == self._key(model, verdict):
+                return entry
+        return None
 
     def _has_too_many_sizes(self, specialisation: Specialisation, args: Arguments) -> bool:
         if not specialisation.baked_symbols or specialisation.remembered_code(args):
@@ -130,7 +140,7 @@ class SpecialisationCache:
     def _code(
         self, specialisation: Specialisation, model: Model, args: Arguments
     ) -> Adapter | Problem:
-        """Return the backend's code for this call, compiled now if need be, or why there is none."""
+        """Return the backend's code for this call, compiled now if need be, or its obstacle."""
         if specialisation.obstacle:
             return specialisation.obstacle
         called_layers = specialisation.layout.layers.keys() & (self._called_layers or ())
@@ -199,7 +209,9 @@ class SpecialisationCache:
             return code
         compiled.watch.excuse(self._facts.unread_weights)
         specialisation.watches.append(compiled.watch)
-        callbacks = Callbacks(specialisation.retire, self._run, self._backend.report)
+        callbacks = Callbacks(
+            specialisation.retire, self._run, self._call_after_fault, self._backend.report
+        )
         weights = layout.held_part_of(model.state).weights
         return CheckedCode(
             code, compiled.watch, weights, layout, self._facts, self._findings, callbacks
@@ -214,13 +226,17 @@ class SpecialisationCache:
         except Exception as error:
             if not is_ours(error):
                 raise
-            if self._layout.attributes and not RELEASE.keeps_weights:
-                raise CompatError(UNKNOWN_WEIGHTS) from error
-            problem = as_problem(error, "find the code for a model", "It runs without the backend")
-            self._backend.report_unseen(problem)
-            self._count_without_backend(problem)
-            call = functools.partial(self._trace.gm.forward, *self._layout.without_restored(args))
+            call = self._call_after_fault(error, args)
         return call()
+
+    def _call_after_fault(self, error: Exception, args: Arguments) -> Call:
+        """Report a failure of compat's own, and return a call of Dynamo's graph."""
+        if self._layout.attributes and not RELEASE.keeps_weights:
+            raise CompatError(UNKNOWN_WEIGHTS) from error
+        problem = as_problem(error, "run the code for a model", "It runs without the backend")
+        self._backend.report_unseen(problem)
+        self._count_without_backend(problem)
+        return functools.partial(self._trace.gm.forward, *self._layout.without_restored(args))
 
     def _prepare_call(self, args: Arguments) -> Call:
         if tracing.is_compiling() and (first := self._first()):
@@ -288,7 +304,7 @@ class SpecialisationCache:
     def _checks(
         self, specialisation: Specialisation, model: Model
     ) -> list[Callable[[], bool]] | None:
-        """Return the functions that send a call down the slow path, or None if each must take it."""
+        """Return the functions that send a call down the slow path, or None if all must go."""
         layout, checks = self._layout, []
         if layout.attributes:
             ways = [model.locate.steps(source) for source in layout.attributes.values()]

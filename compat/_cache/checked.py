@@ -15,7 +15,10 @@ import torch
 
 from .._backend.fetches import Fetches, FetchWatch
 from .._backend.stores import Slot
+from .._base.boundary import call_outside
 from .._base.changes import STEADY_CALLS
+from .._base.code import Call
+from .._dynamo.exceptions import is_ours
 from .._dynamo.running.fakes import is_being_traced
 from .._problems.problem import Problem
 from .._rewrite.adapter import Adapter
@@ -56,6 +59,8 @@ class Callbacks:
     retire: Callable[[frozenset[str]], None]
     # Makes the call again, with whatever code the cache then has.
     call_again: Adapter
+    # Reports a failure of compat's own, and returns a call that needs no backend.
+    after_fault: Callable[[Exception, Arguments], Call]
     report: Callable[[Sequence[Problem]], None]
 
 
@@ -72,6 +77,14 @@ class _Call:
     tensors: Mapping[str, torch.Tensor]
     random_state: RandomState | None = None
     backup: Backup | None = None
+    # When the comparing of the weights began and ended, if they were compared.
+    compared: tuple[float, float] | None = None
+
+    def take_back(self) -> None:
+        if self.backup:
+            self.backup.restore()
+        if self.random_state:
+            self.random_state.restore()
 
 
 class CheckedCode:
@@ -103,6 +116,7 @@ class CheckedCode:
         # The arguments of the call for which it was compiled, until that call runs.
         self.first_arguments: Arguments | None = None
         self._is_trusted = findings.fetches
+        self._has_run = False
         self._has_run_unproven = False
         # The fetches of the latest call, and how many calls in a row have made just those.
         self._fetched: list[Slot] = []
@@ -112,34 +126,58 @@ class CheckedCode:
         self._timings: list[tuple[float, float]] = []
 
     def __call__(self, args: Arguments, hooked_layers: Collection[int] = ()) -> object:
-        is_current = args is self.first_arguments
-        if is_current:
-            self.first_arguments = None
         has_hidden_effects = self._facts.has_hidden_effects or bool(hooked_layers)
-        if has_hidden_effects and self._is_bound_to_fail():
+        try:
+            call = self._begin(args, hooked_layers, has_hidden_effects)
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            return self._callbacks.after_fault(error, args)()
+        if call is None:
             return self._callbacks.call_again(args)
-        compared_at = None
-        if not is_current and not self._may_run_unproven(has_hidden_effects):
-            started = time.perf_counter()
-            if not self._is_up_to_date():
-                return self._callbacks.call_again(args)
-            is_current, compared_at = True, time.perf_counter()
-        call = self._prepare(args, hooked_layers, is_current)
-        finds_callers = self._streak < (STEADY_CALLS if has_hidden_effects else 2)
+        is_on_trial = self._streak < (STEADY_CALLS if has_hidden_effects else 2)
+        finds_callers = is_on_trial and self._is_trusted
         results, fetches = self._watch.run(self.unchecked, args, call.tensors, finds_callers)
-        if compared_at and len(self._timings) < _TIMED_CALLS:
-            self._note_timing(compared_at - started, time.perf_counter() - started)
-        if not finds_callers and fetches.fetched == self._fetched and self._watch.has_all_uses():
+        if call.compared and len(self._timings) < _TIMED_CALLS:
+            self._note_timing(*call.compared)
+        if not is_on_trial and fetches.fetched == self._fetched and self._watch.has_all_uses():
             self._streak += 1
             return results
-        return self._judge(call, results, fetches)
+        try:
+            return self._judge(call, results, fetches)
+        except Exception as error:
+            if not is_ours(error) or not self._can_repeat(call, fetches):
+                raise
+            call.take_back()
+            return self._callbacks.after_fault(error, args)()
 
     # Before the call
+
+    def _begin(
+        self, args: Arguments, hooked_layers: Collection[int], has_hidden_effects: bool
+    ) -> _Call | None:
+        """Prepare a call, or return None if this code has been retired instead."""
+        if has_hidden_effects and self._is_bound_to_fail():
+            return None
+        if args is self.first_arguments:
+            self.first_arguments = None
+            return self._prepare(args, hooked_layers, is_current=True)
+        if self._may_run_unproven(has_hidden_effects):
+            return self._prepare(args, hooked_layers, is_current=False)
+        started = time.perf_counter()
+        if not self._is_up_to_date():
+            return None
+        compared = started, time.perf_counter()
+        call = self._prepare(args, hooked_layers, is_current=True)
+        call.compared = compared
+        return call
 
     def _may_run_unproven(self, has_hidden_effects: bool) -> bool:
         """Tell whether to run first and judge afterwards. A hidden effect cannot be taken back."""
         is_proven = self._runs_the_graph or self._streak >= STEADY_CALLS
-        return self._is_trusted and (is_proven or not has_hidden_effects)
+        # An outer backend may put off the first call, and the code may make its copies then.
+        has_started = self._has_run or bool(self._layout.per_call)
+        return has_started and self._is_trusted and (is_proven or not has_hidden_effects)
 
     def _is_bound_to_fail(self) -> bool:
         """Give up code that has deep copies of weights which a call must write or differentiate."""
@@ -175,6 +213,7 @@ class CheckedCode:
     def _prepare(self, args: Arguments, hooked_layers: Collection[int], is_current: bool) -> _Call:
         tensors = self._brought_by(args) if self._layout.per_call else {}
         call = _Call(args, hooked_layers, is_current, self._has_run_unproven, tensors)
+        self._has_run = True
         self._has_run_unproven |= not is_current
         if self._streak >= STEADY_CALLS and not self._draws_numbers:
             return call
@@ -203,7 +242,7 @@ class CheckedCode:
     # After the call
 
     def _judge(self, call: _Call, results: object, fetches: Fetches) -> object:
-        """Return the results if their values, writes and gradients are right, or repeat the call."""
+        """Return the results if values, writes and gradients are right, or else repeat the call."""
         has_fetched = self._watch.is_complete(fetches.fetched, call.hooked_layers)
         self._note_evidence(call, fetches, has_fetched)
         if not has_fetched and not self._has_right_values(call, fetches):
@@ -304,14 +343,11 @@ class CheckedCode:
     def _repeat(self, call: _Call, fetches: Fetches, fault: str) -> object:
         if not self._can_repeat(call, fetches):
             raise CompatError(_CANNOT_REPEAT.format(fault))
-        if call.backup:
-            call.backup.restore()
-        if call.random_state:
-            call.random_state.restore()
-        return self._callbacks.call_again(call.args)
+        call.take_back()
+        return call_outside(self._callbacks.call_again, call.args)
 
-    def _note_timing(self, comparing: float, whole: float) -> None:
-        self._timings.append((comparing, whole))
+    def _note_timing(self, started: float, compared: float) -> None:
+        self._timings.append((compared - started, time.perf_counter() - started))
         comparing, whole = map(min, zip(*self._timings, strict=True))
         is_costly = comparing > max(whole * _COSTLY_SHARE, _COSTLY_SECONDS)
         if len(self._timings) == _TIMED_CALLS and is_costly and not self._is_trusted:

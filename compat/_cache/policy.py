@@ -92,9 +92,6 @@ class Policy:
     def unavoidable(self, model: Model) -> Verdict:
         """Return the verdict that holds however seldom the model changes."""
         verdict, layout = Verdict(), self._layout
-        if len(model.state.layers) < len(layout.layers):
-            verdict.inputs.update(layout.weights, layout.layers)
-            self._add_positional(verdict, _NOT_FOUND)
         owners = {id(owner): owner for owner in model.owners.values()}
         temporary = {key for key, owner in owners.items() if is_temporary(owner)}
         for part, owner in model.owners.items():
@@ -117,6 +114,9 @@ class Policy:
         `updated` names the weights that have changed in place since the last such code was made.
         """
         verdict, usages = self.unavoidable(model), self.usages(model)
+        if len(model.state.layers) < len(self._layout.layers):
+            verdict.inputs.update(self._layout.weights, self._layout.layers)
+            self._add_positional(verdict, _NOT_FOUND)
         for part, change in self._changing_parts(model, usages, updated):
             if part in verdict.inputs:
                 continue
@@ -244,5 +244,5 @@ class Policy:
 
 def _compiled_again(occasion: str, can_be_input: bool) -> Problem:
     text = f"the backend is called again for each {occasion}, because its code may have copies"
-    remedy = READS_GRAPH if can_be_input else "pass accept=['changing-weights'] if that is bearable"
+    remedy = READS_GRAPH if can_be_input else _AS_INPUTS.format("changing-weights")
     return Problem("changing-weights", text, remedy)

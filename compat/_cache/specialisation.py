@@ -240,4 +240,5 @@ def _around_collection(phase: str, info: dict[str, int]) -> None:
             _anchored.pop().return_to_cache()
     elif info["generation"] == _FULL_COLLECTION:
         turn = gc.get_stats()[_FULL_COLLECTION]["collections"]
-        _anchored.update(entry for entry in list(_alive) if entry.anchor_to_replaced_weight(turn))
+        kept = (entry for entry in list(_alive) if entry.is_kept)
+        _anchored.update(entry for entry in kept if entry.anchor_to_replaced_weight(turn))

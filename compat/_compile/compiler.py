@@ -12,7 +12,7 @@ from torch import fx
 from .._analysis.analyse import analyse
 from .._analysis.result import Analysis
 from .._backend.call import BackendCall
-from .._backend.vendors import vendor_of
+from .._backend.vendors import Vendor, vendor_of
 from .._base.code import Code
 from .._base.function import TracedFunction
 from .._dynamo import floats, graphs, guards, tracing
@@ -48,7 +48,7 @@ class Compiler:
     """Stands between Dynamo and one backend. `wrapt` calls it in the backend's place."""
 
     def __init__(self, backend: object, options: Options) -> None:
-        vendor = vendor_of(backend)
+        vendor = _vendor_or_none(backend)
         defaults = Options(isolate=vendor.isolate, reads_graph=vendor.reads_graph)
         self._options = options.over(defaults)
         self._reporter = Reporter(options.accept, options.strict, bool(self._options.reads_graph))
@@ -163,3 +163,13 @@ class Compiler:
     def _is_called_by_dynamo(self, gm: fx.GraphModule) -> bool:
         """Tell whether Dynamo has called this wrapper itself, with no other backend in between."""
         return getattr(dynamos_backend(gm), "_compiler", None) is self
+
+
+def _vendor_or_none(backend: object) -> Vendor:
+    """Return what is known of the backend. If looking fails, it gets the careful defaults."""
+    try:
+        return vendor_of(backend)
+    except Exception as error:
+        problem = as_problem(error, "recognise the backend", "It gets the ordinary defaults")
+        Reporter().report(TracedFunction(None, "?", 0, "wrap"), [problem])
+        return Vendor()

@@ -127,8 +127,6 @@ class GraphReport(Counts):
             "operators": [f"{use.name} ({use.uses})" for use in self.operators if is_aten],
         }
         lines += [f"  {title}: {', '.join(items)}" for title, items in lists.items() if items]
-        if self.tally and self.tally.calls:
-            lines.append(f"  counts: {self._counts_text()}")
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
@@ -144,7 +142,11 @@ class Report(Counts):
         return list(dict.fromkeys(graph.tally for graph in self.graphs if graph.tally))
 
     def __repr__(self) -> str:
-        graphs = "\n\n".join(map(str, self.graphs)) or (
+        tables = [
+            f"{graph}\n  counts: {graph._counts_text()}" if graph.tally else str(graph)
+            for graph in self.graphs
+        ]
+        graphs = "\n\n".join(tables) or (
             "No graph reached a wrapped backend. The function has no tensor operation that Dynamo "
             "can trace, or it was compiled with a backend that is not wrapped."
         )

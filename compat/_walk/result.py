@@ -85,7 +85,7 @@ class WalkResult:
     operands: Mapping[fx.Node, tuple[Operand, ...]]
     # The ids of the modules that the code assigns to, and of the tensors that it replaces.
     changed: frozenset[int]
-    # Of the dropped values: tensors whose dynamic size is read, and integers that are computed with.
+    # The dropped tensors whose dynamic size is read, and the dropped integers that are operands.
     measured: frozenset[Key]
     # What 2.3 returned, in order and with repeats. Integers may also be constants.
     outputs: tuple[Output, ...]

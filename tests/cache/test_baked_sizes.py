@@ -7,7 +7,7 @@ from torch._dynamo.backends import common
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compat import aot
-from compat._cache import uncompiled
+from compat._base.changes import LIMITS, Change
 from compat.backend import wrap
 from compat.errors import CompatWarning
 
@@ -59,6 +59,15 @@ def test_a_backend_that_keeps_sizes_symbolic_keeps_its_dynamic_graph():
 
 
 def test_past_the_limit_a_size_runs_without_the_backend(monkeypatch):
-    monkeypatch.setattr(uncompiled, "MAX_BAKED_SIZES", 2)
+    monkeypatch.setitem(LIMITS, Change.SIZES, 2)
     with pytest.warns(CompatWarning, match="takes sizes for constants"):
-        assert count_compilations(mean, retracing) == 3
+        assert count_compilations(mean, retracing, range(2, 12)) == 4
+
+
+def test_a_backend_that_traces_only_to_look_keeps_every_size(monkeypatch):
+    def looking(gm, example_inputs):
+        retracing(gm, example_inputs)
+        return lambda *args: gm(*args)
+
+    monkeypatch.setitem(LIMITS, Change.SIZES, 2)
+    assert count_compilations(mean, looking, range(2, 30)) == 4

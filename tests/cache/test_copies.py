@@ -6,13 +6,13 @@ import weakref
 
 import pytest
 import torch
-from support import TORCH, Chain, Counter, check, since
+from support import TORCH, Chain, Counter, check, copying, since
 from torch import nn
 from torch.testing import assert_close
 
 from compat import aot
 from compat.backend import wrap
-from compat.errors import CompatError, CompatWarning
+from compat.errors import CompatWarning
 
 pytestmark = since(4)
 X = torch.linspace(-1, 1, 12).reshape(3, 4)
@@ -141,7 +141,7 @@ def test_a_copy_that_is_then_lowered_is_watched():
 
 def test_updates_at_every_call_cost_one_warning_and_no_input(either_way):
     net, backend = Net().eval(), Copying()
-    with pytest.warns(CompatWarning, match="watch_weights=False") as caught, torch.no_grad():
+    with pytest.warns(CompatWarning, match="each update of the weights") as caught, torch.no_grad():
         for _ in range(6):
             check(net, wrap(backend), X)
             UPDATES["merge"](net)
@@ -162,7 +162,7 @@ def test_the_models_own_weights_get_the_gradients(how, either_way):
     backend = wrap(Copying(how))
     for _ in range(2):
         shared = nn.Linear(4, 4)
-        net = Chain(shared, nn.Dropout(), shared, nn.Linear(4, 2))
+        net = Chain(shared, nn.Tanh(), shared, nn.Linear(4, 2))
         x, seen, weights = X.clone().requires_grad_(), [], list(net.parameters())
         for run in (torch.compile(net, backend=backend), net):
             torch.manual_seed(0)
@@ -203,5 +203,21 @@ def test_a_call_with_side_effects_is_never_repeated(either_way):
             assert_close(compiled(net, X, count), net(X))
             UPDATES["merge"](net)
     assert count == 3
-    with pytest.raises(CompatError, match="weights='inputs'"):
-        compiled(net, X, count).sum().backward()
+
+
+@pytest.mark.parametrize("reads_graph", [False, True])
+def test_gradients_that_cannot_be_recomputed_are_eagers(reads_graph):
+    def program(net, x, count):
+        count += 1
+        return nn.functional.dropout(net(x))
+
+    net, counter, seen = Net().eval(), Counter(copying), []
+    compiled = torch.compile(program, backend=wrap(counter, reads_graph=reads_graph))
+    with pytest.warns(CompatWarning, match="gradient"):
+        for run in (compiled, program):
+            torch.manual_seed(0)
+            count = torch.zeros(1)
+            losses = [run(net, X, count).sum() for _ in range(3)]
+            seen.append([count, *(torch.autograd.grad(loss, net.gain) for loss in losses)])
+    assert_close(*seen)
+    assert counter.calls == (4 if reads_graph else 1)

@@ -134,7 +134,7 @@ def test_a_layer_that_is_made_in_the_call_and_live_at_a_break():
     assert (counter.compiles, counter.calls) == (compiles, 12 * calls)
 
 
-def test_a_tensor_that_grows_through_data_ends_up_an_input():
+def test_a_tensor_that_grows_through_data_stays_on_the_backend():
     class Memory(nn.Module):
         def forward(self, x):
             return x * self.bank.sum()
@@ -147,15 +147,9 @@ def test_a_tensor_that_grows_through_data_ends_up_an_input():
             model.bank.data = torch.ones(size)
             check(model, backend, torch.ones(4))
 
-    bare, counter = Counter(), Counter()
-    grow(bare)
-    # Up to 2.6, and from 2.9 to 2.11, Dynamo does not notice the new size, and traces only once.
-    warns = pytest.warns(CompatWarning, match="self.bank stays an input")
-    with warns if bare.compiles > 1 else nullcontext():
-        grow(wrap(counter))
-    assert counter.calls == (3 if bare.compiles > 1 else 12)
-    grow(wrap(counter := Counter(), strict=True, accept="resized-weight"))
-    assert counter.calls == 12
+    for backend in ("eager", "aot_eager"):
+        grow(wrap(counter := Counter(backend), strict=True, accept="resized-weight"))
+        assert counter.calls == 12
 
 
 @either_backend

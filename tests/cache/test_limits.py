@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from support import Chain, Counter, check, either_backend, since, traces
+from support import Chain, Counter, check, copying, either_backend, since, traces
 from torch import nn
 
 from compat.backend import wrap
@@ -50,7 +50,7 @@ def test_a_float_that_aot_autograd_cannot_take_runs_without_it_and_says_so():
 
 @since(6)
 def test_past_the_limit_an_earlier_float_still_runs_in_the_backend():
-    counter, model = Counter(), Scaled(nn.Linear(4, 4))
+    counter, model = Counter(copying), Scaled(nn.Linear(4, 4))
     backend = wrap(counter, accept="replaced-weight")
     with pytest.warns(CompatWarning) as caught:
         for step in range(40):
@@ -64,7 +64,9 @@ def test_past_the_limit_an_earlier_float_still_runs_in_the_backend():
 
 def test_replacing_one_layer_does_not_count_against_the_others(spy):
     model = Chain(nn.Linear(4, 4), nn.Linear(4, 4))
-    backend = wrap(spy, accept="replaced-weight")
+    backend = wrap(
+        lambda gm, examples: copying(spy(gm, examples) and gm, examples), accept="replaced-weight"
+    )
     for _ in range(6):
         check(model, backend, X)
         model.layers[1] = nn.Linear(4, 4)

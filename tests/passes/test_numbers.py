@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import TORCH, Spy, check, since, tensors
+from support import TORCH, Counter, Spy, check, copying, since, tensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -132,11 +132,12 @@ def test_more_values_than_dynamo_would_trace(spy, dynamic):
 
 
 @since(8)
-def test_a_float_that_never_repeats_stops_compiling_and_says_so(spy):
+def test_a_float_that_never_repeats_stops_compiling_and_says_so():
+    counter = Counter(copying)
     with pytest.warns(CompatWarning, match="s has had 32 values"):
         for step in range(40):
-            check(scale, wrap(spy), torch.ones(1), step + 0.5)
-    assert len(spy.graphs) == 33
+            check(scale, wrap(counter), torch.ones(1), step + 0.5)
+    assert counter.compiles == counter.calls == 34  # The last one shows that it has copies.
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

@@ -193,13 +193,12 @@ def test_functional_call_inside_the_compiled_function(spy, x):
 
 
 @since(5)
-def test_a_tensor_replaced_before_each_call_leaves_the_backend(backend, spy, x):
+def test_a_tensor_replaced_before_each_call_stays_an_attribute(backend, spy, x):
     compiled = torch.compile(model := Net().eval(), backend=backend, fullgraph=True)
-    with pytest.warns(CompatWarning, match="self.plain stays an input"):
-        for _ in range(12):
-            model.plain = torch.randn(4)
-            torch.testing.assert_close(compiled(x), model(x))
-    assert (len(spy.graphs), spy.calls) == (3, 3)
+    for _ in range(12):
+        model.plain = torch.randn(4)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert (len(spy.graphs), spy.calls, spy.names) == (4, 12, ["L_x_"])
 
 
 @since(5)

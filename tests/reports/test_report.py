@@ -29,7 +29,7 @@ def test_the_table():
     assert {row.path: row.backend_position for row in graph.rows} == {"z": 0, "x": 1, "y": 2}
     check(reordered, bare := Spy(), x, y, z)
     assert [f"L_{row.path}_" for row in sorted(graph.rows, key=lambda row: row[2])] == bare.names
-    title, header, *rows = str(report).splitlines()
+    title, header, *rows = str(graph).splitlines()
     assert title == "reordered: order derived"
     assert header.split() == ["input", "kind", "torch", "backend", "becomes"]
     assert {row.index("input L_") for row in rows} == {header.index("becomes")}
@@ -81,7 +81,7 @@ def test_nothing_to_explain():
 
 
 def test_the_logger_gives_the_same(caplog, spy):
-    expected = str(compat.explain(Net(), *tensors(1), 2.0))
+    expected = str(*compat.explain(Net(), *tensors(1), 2.0).graphs)
     with caplog.at_level(logging.DEBUG, logger="compat"):
         check(Net(), wrap(spy), *tensors(1), 2.0)
     assert [r.getMessage() for r in caplog.records if r.name == "compat"] == [expected]
@@ -156,3 +156,30 @@ def test_a_block_frees_the_backends_that_are_out_of_use():
     gc.collect()
     with compat.watch():
         assert count_alive([reference]) == 0
+
+
+@since(5)
+def test_compilations_and_calls_are_counted():
+    backend, nets = wrap("aot_eager", accept="no-backend"), [Net(), Net()]
+    with compat.watch() as report:
+        for net in nets * 3:
+            check(net, backend, *tensors(1), 2.0)
+        with nets[0].fc.register_forward_hook(lambda *_: None):
+            check(nets[0], backend, *tensors(1), 2.0)
+    check(nets[0], backend, *tensors(1), 2.0)
+    for counted in (report, *report.graphs):
+        assert (counted.compilations, counted.calls_on_backend) == (2, 6)
+        assert counted.calls_without_backend == {"hook": 1}
+    total = "total: 2 compilations, 6 calls on the backend, 1 without it (hook 1)"
+    assert str(report).splitlines().count(total) == 1
+
+
+@since(4)
+@pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
+def test_a_graph_that_never_reaches_the_backend_is_counted(spy, monkeypatch):
+    monkeypatch.setattr(state, "MAX_STEPS", 1)
+    with compat.watch() as report:
+        for _ in range(2):
+            check(reordered, wrap(spy), *tensors(3))
+    assert (report.compilations, report.calls_on_backend) == (0, 0)
+    assert report.calls_without_backend == {"uncertain-order": 2}

@@ -34,9 +34,7 @@ def test_a_positional_backend_gets_no_guess_until_it_has_a_pin(lose_the_order, t
         check(reordered, wrap(Spy()), *tensors(3))
     lose_the_order()
     torch.compiler.reset()
-    with pytest.warns(
-        CompatWarning, match=r"pins=.*without the backend.*Only if .* reads its graph"
-    ):
+    with pytest.warns(CompatWarning, match=r"without the backend.*reads_graph=True.*pins="):
         check(reordered, wrap(by_position), *tensors(3))
     check(reordered, wrap(by_position, pins=pin, strict=True), *tensors(3))
 

@@ -72,7 +72,7 @@ def test_t5_generates(hf, backend):
     }
     model = hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0)).eval()
     counter = Counter(BACKENDS[backend]())
-    check_generate(model, wrap(counter, strict=True, accept=["missing-input"]))
+    check_generate(model, wrap(counter, strict=True))
     assert counter.calls == 8
 
 

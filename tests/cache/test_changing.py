@@ -1,0 +1,170 @@
+"""What keeps changing stays on the backend, and is a constant again once it has settled."""
+
+import concurrent.futures
+import copy
+import threading
+import warnings
+
+import pytest
+import torch
+from support import Chain, Counter, check, copying, since
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from compat.backend import wrap
+from compat.errors import CompatWarning
+
+pytestmark = since(6)
+X = torch.linspace(-1, 1, 8).reshape(2, 4)
+
+
+class Net(Chain):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+        self.mask, self.step = torch.ones(4), 2
+
+    def forward(self, x):
+        return super().forward(x) * self.mask.sum(0) / len(self.mask) * self.step
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.keys = [torch.randn(4, 4)]
+
+
+def changing(change):
+    """Return a program that yields a function and its arguments, for each value of the step."""
+
+    def program(steps):
+        net = Net()
+        for step in steps:
+            if step is not None:
+                change(net, step)
+            yield net, X
+
+    return program
+
+
+def cache_for_each_request(steps):
+    def attend(x, cache):
+        return x @ cache.keys[0]
+
+    for _ in steps:
+        yield attend, X, Cache()
+
+
+def temperature(steps):
+    def soften(x, value):
+        return (x / value).softmax(-1)
+
+    for step in steps:
+        value = value if step is None else 1.5 + step / 64  # noqa: F821
+        yield soften, X, value
+
+
+PROGRAMS = {
+    "mask": changing(lambda net, step: setattr(net, "mask", torch.rand(4))),
+    "growing": changing(lambda net, step: setattr(net, "mask", torch.rand(step + 2))),
+    "checkpoint": changing(lambda net, _: net.load_state_dict(Net().state_dict(), assign=True)),
+    "counter": changing(lambda net, step: setattr(net, "step", step + 2)),
+    "update": changing(lambda net, step: net.layers[0].weight.data.add_(0.01)),
+    "cache": cache_for_each_request,
+    "temperature": temperature,
+}
+
+
+def run(name, steps, lower, **options):
+    """Return the number of compilations, each call's number of inputs, and the warnings."""
+    counter, calls = Counter(lower), []
+
+    def backend(gm, examples):
+        code = counter(gm, examples)
+        return lambda *args: calls.__setitem__(-1, len(args)) or code(*args)
+
+    wrapped, settings = wrap(backend, **options), {}
+    if hasattr(torch._dynamo.config, "allow_unspec_int_on_nn_module"):
+        settings["allow_unspec_int_on_nn_module"] = True
+    with warnings.catch_warnings(record=True) as caught, torch._dynamo.config.patch(settings):
+        warnings.simplefilter("always")
+        for function, *args in PROGRAMS[name](steps):
+            calls.append(None)
+            check(function, wrapped, *args)
+    messages = [str(warning.message) for warning in caught if warning.category is CompatWarning]
+    return counter.compiles, calls, messages
+
+
+def limit(name):
+    """Return how many compilations it may take to see that the value keeps changing."""
+    return 35 if name == "temperature" else 8
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_code_that_fetches_its_attributes_gets_each_calls_values(name):
+    compilations, calls, messages = run(name, range(limit(name) + 20), "eager")
+    assert (set(calls), messages) == ({1}, [])
+    assert compilations <= limit(name)
+
+
+@pytest.mark.parametrize("lower", [copying, "aot_eager"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_other_code_gets_an_input_if_it_reads_its_graph(name, lower):
+    compilations, calls, messages = run(name, range(limit(name) + 20), lower, reads_graph=True)
+    assert None not in calls and compilations <= limit(name) and len(messages) <= 1
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_backend_that_may_bind_by_position_gets_no_new_input(name):
+    _, calls, (message,) = run(name, range(limit(name) + 2), copying)
+    assert set(calls) <= {1, None} and "reads_graph=True" in message
+
+
+@pytest.mark.parametrize("reads_graph", [False, True])
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"cache"}))
+def test_what_has_settled_is_a_constant_again(name, reads_graph):
+    _, calls, _ = run(
+        name, [*range(limit(name) + 2), *[None] * 60], copying, reads_graph=reads_graph
+    )
+    assert set(calls[-20:]) == {1}
+
+
+def test_a_backend_that_traces_its_graph_takes_no_float_for_a_constant():
+    _, calls, _ = run("temperature", range(40), lambda gm, xs: make_fx(gm)(*xs), reads_graph=True)
+    assert None not in calls
+
+
+def test_threads_never_see_each_others_values():
+    def waiting(gm, examples):
+        return lambda *args: (barrier and barrier.wait(20), gm(*args))[1]
+
+    def attend(x, cache):
+        return x @ cache.keys[0]
+
+    barrier, compiled = None, torch.compile(attend, backend=wrap(waiting, strict=True))
+    for _ in range(6):
+        compiled(X, Cache())
+    barrier, caches = threading.Barrier(4), [Cache() for _ in range(40)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(compiled, [X] * 40, caches))
+    assert_close(results, [attend(X, cache) for cache in caches])
+
+
+@pytest.mark.filterwarnings(r"ignore:.*\[replaced-weight]")
+def test_code_that_fetches_again_in_the_backward_pass_gets_right_gradients():
+    def checkpointing(gm, examples):
+        return lambda *args: checkpoint(gm, *args, use_reentrant=False)
+
+    net, backend = Net(), wrap(checkpointing)
+    for _ in range(8):
+        net.mask = torch.rand(4)
+        pair = torch.compile(net, backend=backend), net
+        assert_close(*(torch.autograd.grad(f(X).sum(), net.layers[0].weight) for f in pair))
+
+
+def test_a_new_model_for_each_call_is_not_compiled_without_end():
+    counter, original = Counter(), Net()
+    for _ in range(30):
+        check(copy.deepcopy(original), wrap(counter, strict=True), X)
+    assert counter.calls == 30 and counter.compiles <= 20
