@@ -18,7 +18,8 @@ KERNELS = {
     f"aten.{name}": operator.attrgetter(name)(torch.ops.aten)
     for name in """
     _log_softmax.default _softmax.default _to_copy.default _unsafe_index_put.default add.Scalar
-    add.Tensor addmm.default alias.default arange.start_step bmm.default cat.default div.Tensor
+    add.Tensor addmm.default alias.default amax.default
+    arange.start_step bmm.default cat.default div.Tensor
     embedding.default empty_permuted.default eq.Scalar exp.default expand.default full.default
     full_like.default gather.default le.Scalar logical_and.default logical_not.default
     mm.default mul.Scalar mul.Tensor native_layer_norm.default ne.Scalar neg.default

@@ -13,12 +13,11 @@ from torch.nn import functional
 from .._dynamo.aten import graphs as aten
 from .._dynamo.aten.graphs import value_of
 from .._dynamo.examples import example_of, hint, is_plain_tensor
+from .._dynamo.release import RELEASE
 from .rewriting import (
     Context,
     Outcome,
-    decompose_if_requested,
     erase_if_unused,
-    inherited_meta,
     inline,
 )
 
@@ -33,9 +32,6 @@ _ATTENTION = (
     nn.TransformerEncoder,
     nn.TransformerEncoderLayer,
 )
-_PRODUCTS = (ops.mm, ops.bmm, ops.mv)
-# The key of `node.meta` under which an additive mask has the node of its blocked places.
-_BLOCKED = "compat_blocked"
 
 
 def call_without_kernel(node: fx.Node) -> Outcome:
@@ -47,9 +43,14 @@ def call_without_kernel(node: fx.Node) -> Outcome:
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not all(is_plain_tensor(tensor) and hint(tensor.numel()) for tensor in tensors):
         return Outcome.KEPT
-    node.target = _attention_by_products
+    node.target = _attention_without_kernel
     node.kwargs = {**node.kwargs, "axes": aten.axes_by_stride(result)}
     return Outcome.DONE
+
+
+def _attention_without_kernel(*args: Any, **kwargs: Any) -> Tensor:
+    with aten.sparing_dynamos_guards([*args, *kwargs.values()]):
+        return _attention_by_products(*args, **kwargs)
 
 
 def _attention_by_products(
@@ -68,13 +69,51 @@ def _attention_by_products(
         return functional.scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, **options
         )
-    if attn_mask is not None and attn_mask.dtype is torch.bool:
-        zero = torch.scalar_tensor(0.0, dtype=query.dtype, device=query.device)
-        infinity = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
-        attn_mask = torch.where(attn_mask, zero, infinity)
-    attend = ops._scaled_dot_product_attention_math
-    result: Tensor = attend(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+    if is_causal and not dropout_p and RELEASE.fuses_any_attention:
+        grouped = key, value
+        key, value = _for_each_head(query, *grouped) if options.get("enable_gqa") else grouped
+        result = _attend(query, key, value, is_causal, None, options.get("scale"))[0]
+    else:
+        if attn_mask is not None and attn_mask.dtype is torch.bool:
+            zero = torch.scalar_tensor(0.0, dtype=query.dtype, device=query.device)
+            infinity = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
+            attn_mask = torch.where(attn_mask, zero, infinity)
+        attend = ops._scaled_dot_product_attention_math
+        result = attend(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
     return result if aten.axes_by_stride(result) == list(axes) else _laid_out(result, axes)
+
+
+def _for_each_head(query: Tensor, *grouped: Tensor) -> list[Tensor]:
+    """Repeat the heads of keys and values that several heads of the query share."""
+    heads = query.shape[-3]
+    return [
+        t if t.shape[-3] == heads else t.repeat_interleave(heads // t.shape[-3], -3)
+        for t in grouped
+    ]
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    is_causal: bool,
+    attn_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor]:
+    """Return the result and the scores, as the CPU's fused kernel computes them."""
+    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
+    query, key, value = query.to(wide), key.to(wide), value.to(wide)
+    scale = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale  # type: ignore[attr-defined]
+    root = abs(scale) ** 0.5
+    query = ops.mul.Scalar(query, root if scale > 0 else -root)
+    scores = query @ ops.mul.Scalar(key.transpose(-2, -1), root)
+    if is_causal:  # Adding a mask would keep the nan of a future key that was never written.
+        square = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
+        scores = scores.masked_fill(square.tril().logical_not(), -math.inf)
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    softmax = getattr(ops, "_safe_softmax", ops.softmax)  # torch 2.4 gives nan for a row of -inf.
+    return (softmax(scores, -1) @ value).to(dtype), scores
 
 
 def _laid_out(tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -100,27 +139,11 @@ def flash_attention(
     with aten.untraced():  # Later views count on the strides of the kernel's results.
         kernel = ops._scaled_dot_product_flash_attention_for_cpu.default
         fused = kernel(query, key, value, dropout_p, is_causal, attn_mask=attn_mask, scale=scale)
-    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
-    query, key, value = query.to(wide), key.to(wide), value.to(wide)
-    if key.shape[1] != query.shape[1]:  # Several heads of the query share one of the key.
-        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-    scale = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale  # type: ignore[attr-defined]
-    root = abs(scale) ** 0.5
-    query = ops.mul.Scalar(query, root if scale > 0 else -root)
-    if is_causal:
-        square = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
-        causal_mask = _additive_mask(square.tril().logical_not(), wide)
-    scores = query @ ops.mul.Scalar(key.transpose(-2, -1), root)
-    if is_causal:
-        scores = scores + causal_mask
-    if attn_mask is None:
-        weights, log_sum = scores.softmax(-1), scores.logsumexp(-1)
-    else:
-        scores = scores + attn_mask
-        softmax = getattr(ops, "_safe_softmax", ops.softmax)  # torch 2.4 gives nan for such a row.
-        weights, log_sum = softmax(scores, -1), scores.logsumexp(-1)
-        log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)
-    output = _laid_out((weights @ value).to(dtype), aten.axes_by_stride(fused[0]))
+    key, value = _for_each_head(query, key, value)
+    result, scores = _attend(query, key, value, is_causal, attn_mask, scale)
+    log_sum = scores.logsumexp(-1)
+    log_sum = log_sum.masked_fill(log_sum == -math.inf, 0)
+    output = _laid_out(result, aten.axes_by_stride(fused[0]))
     return output, _laid_out(log_sum, aten.axes_by_stride(fused[1]))
 
 
@@ -135,53 +158,33 @@ def decompose_padded_kernel(node: fx.Node, context: Context) -> Outcome:
 
 
 def plain_softmax(node: fx.Node, context: Context) -> Outcome:
-    """Make `_softmax` of `_safe_softmax`, and set rows that are masked in full to zero."""
-    scores = node.all_input_nodes[0]
+    """Make `_softmax` of `_safe_softmax`, and set the rows that are all -inf to zero."""
     count = hint(value_of(node).numel())
     if count is None:  # It depends on data, and `amax` raises for an empty row.
         return Outcome.KEPT
-    while aten.packet_of(scores.target) in (ops.view, ops._unsafe_view):
-        scores = scores.all_input_nodes[0]
-    mask = scores.all_input_nodes[-1] if scores.target is ops.add.Tensor else None
-    is_unmasked = aten.packet_of(scores.target) in _PRODUCTS
-    if is_unmasked or (mask and _is_causal(mask, node)) or count == 0:
-        return inline(node, torch.softmax, context)
-    blocked = mask.meta.get(_BLOCKED) if mask else None
-    if blocked is None:
-        return inline(node, _softmax_with_zero_rows, context)
-    keywords, node.kwargs = node.kwargs, {**node.kwargs, "blocked": blocked}
-    outcome = inline(node, _softmax_with_zero_rows, context)
-    if outcome is Outcome.KEPT:
-        node.kwargs = keywords
-    return outcome
+    return inline(node, _softmax_with_zero_rows if count else torch.softmax, context)
 
 
-def _softmax_with_zero_rows(
-    x: Tensor, dim: int, dtype: torch.dtype | None = None, blocked: Tensor | None = None
-) -> Tensor:
-    """Return the softmax, with zeros for a row that is masked in full, which would be nan."""
-    if blocked is None:
-        blocked = x.amax(dim, keepdim=True) == -math.inf
-    return x.softmax(dim, dtype).masked_fill(blocked, 0)
+def _softmax_with_zero_rows(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Return the softmax, with zeros for a row that is all -inf, which would be nan."""
+    return x.softmax(dim, dtype).masked_fill(x.amax(dim, keepdim=True) == -math.inf, 0)
 
 
 def _is_in_attention(node: fx.Node) -> bool:
     """Tell whether one of torch's attention functions or layers has made the node."""
     caller = aten.caller_of(node)
+    if caller is None:  # `make_fx` notes no callers.
+        return bool(node.users) and all(map(_takes_attention_mask, node.users))
     if isinstance(caller, type):
         return any(base in _ATTENTION for base in caller.__mro__)
     return caller in _ATTENTION
 
 
-def _is_causal(mask: fx.Node, softmax: fx.Node) -> bool:
-    """Tell whether attention has made the mask itself, which then leaves a place in every row."""
-    call, pending = softmax.meta.get("source_fn_stack"), [mask]
-    for node in pending:
-        if not aten.is_symbolic(node):
-            if node.op != "call_function" or node.meta.get("source_fn_stack") != call:
-                return False
-            pending += node.all_input_nodes
-    return _is_in_attention(softmax)
+def _takes_attention_mask(node: fx.Node) -> bool:
+    """Tell whether the node is the CPU's fused attention, or adds a mask to attention's scores."""
+    if node.target is ops.add.Tensor:
+        return any(aten.name_of(user.target) == "_safe_softmax.default" for user in node.users)
+    return node.target is ops._scaled_dot_product_flash_attention_for_cpu.default
 
 
 def mask_by_filling(node: fx.Node, context: Context) -> Outcome:
@@ -190,17 +193,13 @@ def mask_by_filling(node: fx.Node, context: Context) -> Outcome:
     values = [choice.args[0] for choice in choices if choice.target is ops.scalar_tensor.default]
     if not _is_in_attention(node) or values not in ([0, -math.inf], [-math.inf, 0]):
         return Outcome.UNRELATED
-    blocked = condition
-    if values[0] == 0:
-        with node.graph.inserting_before(node):
-            blocked = node.graph.call_function(ops.logical_not.default, (condition,))
-        blocked.meta = inherited_meta(node) | {"val": ops.logical_not(value_of(condition))}
-    node.args = (blocked, value_of(node).dtype)
-    if blocked is not condition:
-        decompose_if_requested(blocked, context)
-    node.meta[_BLOCKED] = node.args[0]
+
+    def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
+        return _additive_mask(mask.logical_not() if values[0] == 0 else mask, dtype)
+
+    node.args = (condition, value_of(node).dtype)
     # Attention only adds the mask to its scores, so the mask's own strides do not matter.
-    inline(node, _additive_mask, context, checks_layout=False)
+    inline(node, additive, context, checks_layout=False)
     erase_if_unused(operands)
     return Outcome.DONE
 

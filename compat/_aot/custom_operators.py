@@ -48,6 +48,7 @@ def to_first_version(node: fx.Node, context: Context) -> Outcome:
         values[position] = keywords[name].meta["val"].clone()
         for item in [user for user in node.users if user.args[1] == position]:
             item.meta["val"] = values[position]
+            aten.add_tensor_meta(item)
             with node.graph.inserting_after(item):
                 whole = _call(part.put_back, (base, item, *part.args), node)
             views.append(whole)
@@ -78,4 +79,5 @@ def _call(
     node = neighbour.graph.call_function(operator, args)
     node.meta = inherited_meta(neighbour)
     node.meta["val"] = operator(*fx.map_arg(args, lambda operand: operand.meta["val"]))
+    aten.add_tensor_meta(node)
     return node

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ Result = TypeVar("Result")
 Keywords = dict[str, Any]
 # Calls torch's `aot_autograd` or `aot_module_simplified` on a module, with these keywords.
 Lowering = Callable[[Code, nn.Module, Keywords], Code]
+_USED_BY_TORCH = ("functorch", "mpmath", "networkx", "numpy", "optree", "sympy", "torchgen")
 
 
 def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result | None:
@@ -31,7 +33,7 @@ def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result |
     try:
         return function()
     except Exception as error:
-        if not is_ours(error):
+        if not _is_compats(error):
             raise
         problem = as_problem(error, task, outcome)
     running.report_from_aot(problem)
@@ -41,7 +43,7 @@ def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result |
 def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Keywords) -> Code:
     """Lower a module that takes `count` arguments, with the function of torch's that has this name.
 
-    If that fails anywhere but in the user's compilers, torch lowers it again without compat. Only
+    If that fails anywhere but in the user's code, torch lowers it again without compat. Only
     the compilation is repeated, and no call of the graph.
     """
     outcome = "The graph runs without the compilers"
@@ -51,7 +53,7 @@ def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Ke
     try:
         return _lower_as_on_2_3(functools.partial(call, function), module, count, keywords)
     except Exception as error:
-        if not is_ours(error):
+        if not _is_compats(error):
             raise
         problem = as_problem(error, "restore the ATen graphs", "The compilers get this torch's")
     # What is raised a second time is torch's or the model's, and no fault of compat's.
@@ -95,10 +97,25 @@ def partition(
     try:
         return function(joint, inputs, keywords)
     except Exception as error:
-        if not is_ours(error):
+        if not _is_compats(error):
             raise
         problem = as_problem(error, "partition a graph", "This torch chooses the saved tensors")
     torchs: Partitioner = getattr(sys.modules[MODULE_OF[name]], name)
     graphs = torchs(joint, inputs, **accepted_keywords(torchs, keywords))
     running.report_from_aot(problem)
     return graphs
+
+
+def _is_compats(error: Exception) -> bool:
+    """Tell whether a failure may be compat's. One in code that torch has called back is not.
+
+    That is a decomposition of the user's, or the model itself.
+    """
+    caller = "compat"
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = frame.f_globals.get("__name__", "torch").partition(".")[0]
+        if package in ("torch", "compat"):
+            caller = package
+        elif caller == "torch" and package not in (*_USED_BY_TORCH, *sys.stdlib_module_names):
+            return False
+    return is_ours(error)

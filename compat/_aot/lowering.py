@@ -55,8 +55,8 @@ class AotHooks:
         joint.meta[IS_LOWERED_BY_COMPAT] = is_whole = bool(inputs)
         joint.meta[WRITES_ARGUMENTS] = self.translator.writes_arguments
         keywords = accepted_keywords(self.partition_fn, later)
-        forward, backward = self.partition_fn(
-            joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
+        forward, backward = call_outside(
+            self.partition_fn, joint, inputs, num_fwd_outputs=num_fwd_outputs, **keywords
         )
         if is_whole:
             self._result_count = num_fwd_outputs

@@ -11,8 +11,9 @@ from torch import fx
 from .._base.code import Code
 from .._dynamo.aten import graphs as aten
 from .._dynamo.release import RELEASE
-from . import reporting
+from . import in_place, reporting
 from .fallback import attempt
+from .rewriting import Context
 from .translator import Translator
 
 _TASK, _OUTCOME = "translate an ATen graph", "It keeps this torch's operators"
@@ -42,10 +43,12 @@ def translated(gm: fx.GraphModule) -> fx.GraphModule:
     """Return a copy of a finished graph in 2.3's operators."""
     if RELEASE.is_reference:
         return gm
-    return attempt(_TASK, _OUTCOME, lambda: _translated_copy(gm, Translator(None))) or gm
+    return attempt(_TASK, _OUTCOME, lambda: _translated_copy(gm, Translator(None), True)) or gm
 
 
-def _translated_copy(gm: fx.GraphModule, translator: Translator) -> fx.GraphModule:
+def _translated_copy(
+    gm: fx.GraphModule, translator: Translator, removes_writes: bool = False
+) -> fx.GraphModule:
     graph = copy.deepcopy(gm.graph)
     for node in list(graph.nodes):
         # An exported program checks the shapes of its inputs in this module, which 2.3 lacked.
@@ -57,6 +60,8 @@ def _translated_copy(gm: fx.GraphModule, translator: Translator) -> fx.GraphModu
             setattr(result, name, _translated_copy(part, translator))
     result.meta.update(gm.meta)
     vars(result).update({key: vars(gm)[key] for key in vars(gm).keys() & {"shape_env"}})
+    if removes_writes:
+        in_place.remove_writes(result.graph, Context({}, {}))
     translator.rewrite_nodes(result, is_finished=True)
     reporting.announce_returned(result, translator)
     return result

@@ -34,7 +34,8 @@ class Slice(NamedTuple):
     length: int
     axis: int
     start: int
-    stop: int
+    # None for a `select`.
+    stop: int | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ def inline(node: fx.Node, function: Code, context: Context, checks_layout: bool 
     for new, copy in copies.items():
         if new.op != "placeholder":
             copy.meta.update(inherited_meta(node))
+            aten.add_tensor_meta(copy)
             context.added.append(copy)
     for user in list(node.users):
         if user.target is operator.getitem and isinstance(result, (tuple, list)):

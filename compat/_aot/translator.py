@@ -62,7 +62,10 @@ class Translator:
         self, row: Translation, operator: aten.Operator, /, *args: object, **kwargs: object
     ) -> object:
         assert row.function is not None
-        result = row.function(*args, **kwargs) if _is_on_device(row, args) else NotImplemented
+        result = NotImplemented
+        if _is_on_device(row, args):
+            with aten.sparing_dynamos_guards(args):
+                result = row.function(*args, **kwargs)
         self._count(row, str(operator), Outcome.KEPT if result is NotImplemented else Outcome.DONE)
         return result
 
@@ -82,9 +85,10 @@ class Translator:
         if not graphs.is_from_dynamo(module):
             return module
         aot_autograd.convert_numeric_tags(module)
-        self._pieces = splits.pieces_of(module)
+        written = Effects(module.graph).written
+        self._pieces = splits.pieces_of(module, written)
         arguments = storages([example_of(node) for node in placeholders(module.graph)])
-        self.writes_arguments = not arguments.isdisjoint(Effects(module.graph).written)
+        self.writes_arguments = not arguments.isdisjoint(written)
         rows = {id(target): row for target, row in rows_by_target("call").items()}
         graph, copies, is_changed = fx.Graph(), dict[fx.Node, fx.Node](), False
         for node in module.graph.nodes:
@@ -135,7 +139,8 @@ class Translator:
             self._decompose_node(node, context)
         added, context.added[:] = list(context.added), []
         for new in added:
-            if aten.name_of(new.target) != "slice.Tensor":  # It may be a split, decomposed.
+            # These two may be a split, decomposed.
+            if aten.name_of(new.target) not in ("slice.Tensor", "select.int"):
                 self._rewrite_node(new, context, is_finished=False)
 
     def _decompose_node(self, node: fx.Node, context: Context) -> None:

@@ -81,6 +81,8 @@ class ChangeHistory:
         self._guarded: dict[str, set[Hashable]] = {}
         # An earlier trace was exempted from the recompile limit, or counts for one instance only.
         self.has_hidden_trace = False
+        # By path, the values that each integer has had in a trace.
+        self._integers: dict[str, set[int]] = {}
         self._usages = WeakIdKeyDictionary()
         self._rows: dict[str, _Row] = {}
 
@@ -97,6 +99,14 @@ class ChangeHistory:
     def may_guard(self, path: str, value: Hashable) -> bool:
         """Tell whether this value of a size or an integer is worth a trace of its own."""
         return self.count_other_guarded(path, value) < MAX_GUARDED_VALUES
+
+    def note_integer(self, path: str, value: int) -> None:
+        self._integers.setdefault(path, set()).add(value)
+
+    def is_first_past_one(self, path: str, value: int) -> bool:
+        """Tell whether an integer has had other values before, and those were only 0 and 1."""
+        earlier = self._integers.get(path, set()) - {value}
+        return bool(earlier) and earlier <= {0, 1}
 
     def usage_of(self, owner: object, path: str, is_container: bool) -> Usage:
         """Return the record of the owner that the running call has at this path."""

@@ -94,6 +94,8 @@ class Compiler:
             return call.call_as_is(gm, examples)
         if stub.is_stub_graph(gm):
             return stub.compile_stub(gm, examples)
+        if graphs.is_empty(gm.graph):  # torch 2.3 gave a backend no such graph (pytorch#160437).
+            return gm.forward
         if gm in self._routes:
             return self._routes[gm].compile_again(call, gm, examples)
         try:

@@ -40,13 +40,18 @@ def can_specialise(node: fx.Node) -> bool:
     )
 
 
+def is_static_by_default() -> bool:
+    """Tell whether a number is a constant until it changes, as it is without `dynamic=True`."""
+    return bool(torch._dynamo.config.assume_static_by_default)
+
+
 def may_restart() -> bool:
     """Tell whether tracing again with constants is safe and makes calls cheaper.
 
     Without `dynamic=True`, a float is an input only once it has changed. A filter could drop the
     guard on a constant.
     """
-    is_useful = RELEASE.specialises_floats and not torch._dynamo.config.assume_static_by_default
+    is_useful = RELEASE.specialises_floats and not is_static_by_default()
     return is_useful and not filters_guards()
 
 

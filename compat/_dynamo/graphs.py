@@ -64,6 +64,11 @@ def by_first_use(graph: fx.Graph) -> list[fx.Node]:
     )
 
 
+def is_empty(graph: fx.Graph) -> bool:
+    """Tell whether the graph neither computes nor returns anything."""
+    return not outputs_of(graph) and not any(node.op.startswith("call") for node in graph.nodes)
+
+
 def output_node(graph: fx.Graph) -> fx.Node:
     last: fx.Node = next(iter(reversed(graph.nodes)))
     return last

@@ -23,6 +23,8 @@ class Release(NamedTuple):
     lists_float_sources: bool = False
     # An `autograd.Function` that gets one tensor twice loses one of the two gradients.
     drops_repeated_gradients: bool = False
+    # Eager attention uses the CPU's fused kernel also on other than four dimensions.
+    fuses_any_attention: bool = False
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
@@ -36,6 +38,7 @@ _RELEASES = {
     (2, 10): Release(specialises_floats=True),
     (2, 11): Release(specialises_floats=True, drops_repeated_gradients=True),
     (2, 13): Release(specialises_floats=True),
+    (2, 14): Release(specialises_floats=True, fuses_any_attention=True),
 }
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from .._analysis.result import AnalysedInput, Analysis
+from .._base.changes import ChangeHistory
 from .._dynamo import floats, guards
 from .._dynamo.examples import example_of, expression, hint, is_scalar
 from .._dynamo.inputs import placeholders
@@ -52,7 +53,7 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
             elif (first := first_sizes.setdefault(size, number)) is not number:
                 repeats[name] = first.node.name
                 decisions.removed_inputs[name] = f"same as {first.record.path}"
-        elif number.role == "int" and wants_constants and _was_constant(number):
+        elif number.role == "int" and wants_constants and _was_constant(number, history):
             if history.may_guard(path, hint(number.value)):
                 integers[name] = decisions.fixed_values[path] = hint(number.value)
                 decisions.fixed_symbols.append(number.value)
@@ -60,6 +61,11 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
                 decisions.fixed_values[path] = "any"
                 decisions.numbers.append(number)
                 decisions.removed_inputs[name] = "a constant"
+        elif number.role == "int" and history.was_guarded(path):
+            decisions.fixed_values[path] = "any"
+    for loaded in analysis.guardable.walk.realised.values():
+        if type(loaded.live) is int:
+            history.note_integer(str(loaded.path), loaded.live)
     decisions.removed_inputs |= {name: f"constant {value!r}" for name, value in integers.items()}
     # A float that Dynamo has made a constant itself leaves its arithmetic in the graph.
     has_leftovers = wants_constants and restores_sizes and constant_nodes(analysis.gm.graph, {}, {})
@@ -67,11 +73,13 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         decisions.rewrites.append(SubstituteNumbers(integers, repeats))
 
 
-def _was_constant(integer: AnalysedInput) -> bool:
+def _was_constant(integer: AnalysedInput, history: ChangeHistory) -> bool:
     value, path = hint(integer.value), integer.location.path
-    return (
-        value is not None and path is not None and is_fixed_integer(value, path, integer.is_owned)
-    )
+    if value is None or path is None:
+        return False
+    # 2.3 did not count 0 and 1 among the values that make an integer dynamic.
+    is_new = floats.is_static_by_default() and history.is_first_past_one(str(path), value)
+    return is_new or is_fixed_integer(value, path, integer.is_owned)
 
 
 def restart_if_worth_it(analysis: Analysis, options: Options) -> None:

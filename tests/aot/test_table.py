@@ -30,6 +30,8 @@ def lower(row):
 
     def compiler(gm, example_inputs):
         operators.update(str(n.target) for n in gm.graph.nodes if n.op == "call_function")
+        tensors = [n for n in gm.graph.nodes if torch.is_tensor(n.meta.get("val")) and n.args]
+        assert [n for n in tensors if n.meta["tensor_meta"].shape != n.meta["val"].shape] == []
         return aot.make_boxed_func(gm.forward)
 
     asked = list(map(operator_named, row.targets)) if row.mechanism == "requested" else []

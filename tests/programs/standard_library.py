@@ -310,3 +310,8 @@ def numpy_rounding():
 @counted
 def tensor_constant():
     return int(torch.tensor(2))
+
+
+@counted
+def name_of_a_class():
+    return {"<class 'int'>": 2}[str(int)]

@@ -10,7 +10,9 @@ import torch
 from torch import fx
 
 from ..._base.code import Code
-from ..examples import SYMBOLIC, hint
+from ..examples import SYMBOLIC, dimensions, hint
+from ..sources import is_from_variable
+from ..tracing import current_context
 
 if TYPE_CHECKING:
     from torch._ops import OpOverload
@@ -95,13 +97,22 @@ def is_pure(node: fx.Node) -> bool:
 def is_composite(operator: Any) -> bool:
     """Tell whether torch defines the operator by other operators, above autograd."""
     key = torch._C.DispatchKey.CompositeImplicitAutograd
-    return bool(operator.has_kernel_for_dispatch_key(key))
+    # Some operators on sizes are known only to TorchScript.
+    is_dispatched = torch._C._dispatch_has_kernel(operator.name())
+    return is_dispatched and bool(operator.has_kernel_for_dispatch_key(key))
 
 
 def caller_of(node: fx.Node) -> object:
     """Return the function, method name or layer class whose call led to this ATen node."""
     stack = node.meta.get("source_fn_stack")
     return stack[-1][1] if stack else None
+
+
+def add_tensor_meta(node: fx.Node) -> None:
+    """Describe the node's tensor in `meta["tensor_meta"]`, as tracing does."""
+    value = value_of(node)
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        node.meta["tensor_meta"] = fx.passes.shape_prop._extract_tensor_metadata(value)
 
 
 def next_float(value: float, toward: float, dtype: torch.dtype) -> float:
@@ -156,8 +167,24 @@ def _in_one_fake_mode(values: Sequence[Any]) -> Iterator[Sequence[object]]:
         ]
     with (
         fake_mode or contextlib.nullcontext(),
+        sparing_dynamos_guards(values),
         enable_python_dispatcher(),
         torch._C._DisableAutocast(),
         torch.no_grad(),
     ):
         yield values
+
+
+def sparing_dynamos_guards(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Suppress guards if the values have symbols that `make_fx` has put into Dynamo's ShapeEnv.
+
+    It does so in its fake mode. Dynamo could not evaluate a guard on one of them.
+    """
+    context = current_context()
+    shape_env = context and context.fake_mode and context.fake_mode.shape_env
+    symbols = (symbol for value in values for symbol in dimensions(value)) if shape_env else ()
+    sources = (shape_env.var_to_sources.get(symbol.first_symbol) for symbol in symbols)
+    if any(found and not is_from_variable(found[0]) for found in sources):
+        manager: contextlib.AbstractContextManager[object] = shape_env.suppress_guards()
+        return manager
+    return contextlib.nullcontext()

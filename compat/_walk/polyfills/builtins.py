@@ -134,11 +134,23 @@ def _compute(
     args, kwargs = rules.as_constant(walk, (args, kwargs))
     if function in (abs, operator.abs) and isinstance(args[0], Tensor):
         return tensors.apply(walk, "abs", rules.graph_operation(walk, args, kwargs))
+    if function in (str, repr) and args and _is_plain_class(args[0]):
+        return type.__repr__(args[0].live)
     args = tuple(_as_number(walk, arg) for arg in args)
     if any(isinstance(arg, (Object, Tensor, Function, Bound)) for arg in args):
         rules.graph_operation(walk, args, kwargs)
         return UNKNOWN
     return run_builtin(function, *args, **kwargs)
+
+
+def _is_plain_class(value: Value) -> bool:
+    """Tell whether the value is a class whose metaclass leaves it the usual text."""
+    if not isinstance(value, Object) or not inherits(value.cls, type):
+        return False
+    names = ("__repr__", "__str__")
+    return all(
+        static.class_attribute(value.cls, n) is static.class_attribute(type, n) for n in names
+    )
 
 
 def _as_number(walk: Walk, value: Value) -> Value:
