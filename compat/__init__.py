@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ._reports.report import Report
@@ -47,14 +47,32 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     return report
 
 
-def redirect_imports(*packages: str) -> None:
-    """Give these packages `compat.aot`'s functions for torch's, and names that torch has moved.
+def redirect_imports(
+    *packages: str, names: Mapping[str, str] | None = None, **options: Any
+) -> None:
+    """Wrap these packages' backends, and give them `compat.aot` and the names that torch has moved.
 
     Call it before the packages are imported. Other packages, torch and the files stay as they are.
+
+    Args:
+        packages: the names by which the packages are imported.
+        names: further rows of the table, from a dotted name in torch to that of its replacement.
+        options: those of `wrap`, for the packages' backends.
     """
     from ._redirect.hook import redirect
+    from ._redirect.names import with_own_rows
 
-    redirect(packages)
+    if options:
+        from .backend import wrap
+        from .errors import OptionError
+
+        try:
+            wrap(**options)
+        except TypeError as error:
+            raise OptionError(
+                f"{error}. redirect_imports takes names=, and wrap's options."
+            ) from None
+    redirect(packages, with_own_rows({} if names is None else names), options)
 
 
 def __getattr__(name: str) -> Any:

@@ -5,77 +5,59 @@ from __future__ import annotations
 import argparse
 import sys
 import warnings
-from collections.abc import Callable
 
-from . import __version__
-from ._base.code import Code
-from .errors import CompatWarning
-
-with warnings.catch_warnings():
-    # torch warns if NumPy is missing, and this check does not need NumPy.
-    warnings.filterwarnings("ignore", "Failed to initialize NumPy")
-    import torch
-
-    from ._commands.features import FEATURES, Gated
-    from .backend import wrap
-
-
-def fn(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    return torch.matmul(x, y)
-
-
-def observe(program: Code, args: list[torch.Tensor], decorate: Callable[[Code], Code]) -> str:
-    """Return the signature and the layers of the graph that a backend gets for the program."""
-    seen = ["the backend was not called"]
-
-    def backend(gm: torch.fx.GraphModule, example_inputs: object) -> Code:
-        names = [node.target for node in gm.graph.nodes if node.op == "placeholder"]
-        layers = [node.target for node in gm.graph.nodes if node.op == "call_module"]
-        signature = f"forward(self, {', '.join(names)})"
-        seen.append(f"{signature}, layers {', '.join(layers)}" if layers else signature)
-        return gm.forward
-
-    torch.compiler.reset()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CompatWarning)  # The list of features gives the cause.
-        torch.compile(program, backend=decorate(backend))(*args)
-    return seen[-1]
-
-
-def failure_of(feature: Callable[[], None]) -> str | None:
-    """Try a feature, and return why it does not work, or None if it does."""
-    torch.compiler.reset()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", CompatWarning)
-            feature()
-    except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        return f"{type(cause).__name__}: {' '.join(str(cause).split())[:400]}"
-    return None
+from .errors import CompatError
 
 
 def main() -> int:
-    argparse.ArgumentParser(prog="python -m compat", description=__doc__).parse_args()
-    examples: dict[str, tuple[Code, list[torch.Tensor]]] = {
-        "torch.matmul(x, y)": (fn, [torch.randn(2, 4), torch.randn(4, 8)]),
-        "a model: scale = gate; return self.fc(torch.sub(x, y)) * scale": (
-            Gated(),
-            [torch.randn(2, 4), torch.randn(1, 4), torch.randn(4)],
-        ),
-    }
-    print(f"dynamo-compat {__version__} on torch {torch.__version__}")
-    for title, (program, args) in examples.items():
-        print(f"\n{title}")
-        print(f"without the shim: {observe(program, args, lambda backend: backend)}")
-        print(f"with the shim:    {observe(program, args, wrap)}")
-    print()
-    failures = {name: failure_of(feature) for name, feature in FEATURES.items()}
-    for name, failure in failures.items():
-        print(f"{name:28}{f'FAILED  {failure}' if failure else 'works'}")
-    has_failed = any(failures.values())
-    print("\nFAILED" if has_failed else "\nOK")
-    return int(has_failed)
+    arguments = _parser().parse_args()
+    try:
+        if arguments.command == "run":  # The script is the first to import torch.
+            from ._commands.run import prepare
+
+            program = prepare(
+                arguments.redirect, dict(arguments.name), arguments.program, arguments.m
+            )
+        else:
+            with warnings.catch_warnings():
+                # torch warns if NumPy is missing, and these commands do not need NumPy.
+                warnings.filterwarnings("ignore", "Failed to initialize NumPy")
+                from ._commands import check, self_check
+            if arguments.command == "check":
+                return check.check(arguments.packages, dict(arguments.name))
+            return self_check.check_features()
+    except CompatError as error:
+        print(f"python -m compat: {error}", file=sys.stderr)
+        return 2
+    program()
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m compat", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    run = commands.add_parser("run", help="run a program with packages redirected")
+    run.add_argument(
+        "--redirect",
+        action="append",
+        required=True,
+        metavar="PACKAGE",
+        help="a package to redirect, by the name that you import. Repeat it for several",
+    )
+    run.add_argument("-m", action="store_true", help="run a module, as python -m does")
+    run.add_argument("program", nargs=argparse.REMAINDER, help="the script, and its arguments")
+    check = commands.add_parser("check", help="list what a package uses and this torch lacks")
+    check.add_argument("packages", nargs="+", metavar="PACKAGE", help="or a folder, or a file")
+    for command in (run, check):
+        command.add_argument(
+            "--name",
+            action="append",
+            default=[],
+            type=lambda row: row.partition("=")[::2],
+            metavar="OLD=NEW",
+            help="a row of your own: a dotted name in torch, and that of its replacement",
+        )
+    return parser
 
 
 if __name__ == "__main__":

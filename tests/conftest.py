@@ -1,6 +1,9 @@
 import gc
+import importlib
+import itertools
 import os
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -34,3 +37,23 @@ def spy():
 
 def pytest_sessionfinish():
     gc.unfreeze()
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """Return a function that installs a new package with this source in its module `code`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+
+    def install(source, **other_modules):
+        (folder := tmp_path / f"vendor{next(_VENDORS)}").mkdir()
+        for name, text in {"__init__": "", "code": source, **other_modules}.items():
+            (folder / f"{name}.py").write_bytes(textwrap.dedent(text).encode("latin-1"))
+        importlib.invalidate_caches()
+        return folder.name
+
+    return install
+
+
+_VENDORS = itertools.count()

@@ -1,5 +1,6 @@
 import copy
 import gc
+import importlib
 import os
 import re
 import subprocess
@@ -98,6 +99,14 @@ def python(*args, cwd=None, path=(), fails=False, **env):
     )
     assert bool(done.returncode) == fails, done.stdout + done.stderr
     return done.stdout + done.stderr * fails
+
+
+def load(package, **options):
+    """Redirect a package of the `package` fixture's, and return its module `code`."""
+    import compat
+
+    compat.redirect_imports(package, **options)
+    return importlib.import_module(f"{package}.code")
 
 
 def needs(holder, name):

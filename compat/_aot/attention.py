@@ -49,7 +49,8 @@ def call_without_kernel(node: fx.Node) -> Outcome:
 
 
 def _attention_without_kernel(*args: Any, **kwargs: Any) -> Tensor:
-    with aten.sparing_dynamos_guards([*args, *kwargs.values()]):
+    operands = [*args, *kwargs.values()]
+    with aten.sparing_dynamos_guards(operands), aten.allowing_symbolic_sizes(operands):
         return _attention_by_products(*args, **kwargs)
 
 

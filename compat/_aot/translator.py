@@ -31,7 +31,7 @@ class Translator:
 
     def __init__(self, requested: aten.Table | None, is_make_fx: bool = False) -> None:
         self._is_make_fx = is_make_fx
-        self._requested = dict(requested or {})
+        self._requested = aot_autograd.without_composites(requested or {})
         self._node_rows = rows_by_target("node")
         self._pieces: Mapping[Slice, Code] = {}
         self.writes_arguments = False

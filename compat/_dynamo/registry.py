@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
+import types
 
 import torch
+import wrapt
 
 from .._base import static
 from .._base.boundary import call_outside
+from .._base.code import Code
 from .inductor import INDUCTOR
+from .release import RELEASE
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
@@ -58,3 +63,42 @@ def is_compiled(function: object) -> bool:
     """Tell whether it is a result of `torch.compile`, or a module that was compiled in place."""
     marks = ("_torchdynamo_orig_callable", "_orig_mod", "_compiled_call_impl")
     return any(getattr(function, name, None) is not None for name in marks)
+
+
+def takes_a_backend(function: object) -> bool:
+    """Tell whether it is one of torch's functions that compile with a given backend."""
+    is_method = static.is_a(function, types.MethodType)
+    if is_method and function.__func__ is torch.nn.Module.compile:  # type: ignore[attr-defined]
+        return True
+    return function is torch.compile or takes_the_backend_first(function)
+
+
+def takes_the_backend_first(function: object) -> bool:
+    return function is torch._dynamo.optimize or function is torch._dynamo.optimize_assert
+
+
+def registers_a_backend(function: object) -> bool:
+    """Tell whether it is `register_backend`, or a `partial` of it."""
+    if static.is_a(function, functools.partial):
+        function = static.stored(function, "func")
+    return function is torch._dynamo.register_backend
+
+
+def load_through(entry_point: importlib.metadata.EntryPoint, convert: Code) -> None:
+    """Have Dynamo register `convert(backend)` when it loads the entry point."""
+    registry, name = torch._dynamo.backends.registry, entry_point.name
+
+    def register_once_imported(_: object) -> None:
+        if name not in torch.compiler.list_backends(exclude_tags=()):
+            registry.register_backend(convert(entry_point.load()), name)
+
+    def load() -> object:
+        backend = entry_point.load()
+        # If the package has just registered the name itself, Dynamo would refuse it as a duplicate.
+        return registry._COMPILER_FNS.pop(name, None) or convert(backend)
+
+    if RELEASE.lists_entry_points:
+        registry._discover_entrypoint_backends()
+        registry._BACKENDS[name] = types.SimpleNamespace(load=load)  # type: ignore[assignment]
+    else:
+        wrapt.register_post_import_hook(register_once_imported, entry_point.module)

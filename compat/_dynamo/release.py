@@ -25,12 +25,18 @@ class Release(NamedTuple):
     drops_repeated_gradients: bool = False
     # Eager attention uses the CPU's fused kernel also on other than four dimensions.
     fuses_any_attention: bool = False
+    # The registry of backends holds each entry point until its name is looked up.
+    lists_entry_points: bool = True
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
 _RELEASES = {
-    (0, 0): Release(is_reference=True, keeps_weights=True, numbers_calls=False),
-    (2, 4): Release(keeps_weights=True, numbers_calls=False, borrows_backends=True),
+    (0, 0): Release(
+        is_reference=True, keeps_weights=True, numbers_calls=False, lists_entry_points=False
+    ),
+    (2, 4): Release(
+        keeps_weights=True, numbers_calls=False, borrows_backends=True, lists_entry_points=False
+    ),
     (2, 5): Release(numbers_calls=False, borrows_backends=True),
     (2, 6): Release(borrows_backends=True, lists_float_sources=True),
     (2, 7): Release(borrows_backends=True),

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..errors import OptionError
+
+TORCH_PACKAGES = ("torch", "functorch")
 # By each function of `compat.aot`, the modules from which a package may take torch's.
 _PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
 _FUNCTORCH = ("torch._functorch.aot_autograd", "functorch.compile")
@@ -20,6 +24,39 @@ REPLACED = {
     "compile_fx": ("torch._inductor.compile_fx",),
     "compile_fx_inner": ("torch._inductor.compile_fx",),
 }
+# By the module that had them and the one that has them now, the names that have only moved.
+_MOVED = {
+    ("torch._dynamo.utils", "torch._dynamo.convert_frame"): ("maybe_cprofile",),
+    ("torch._export", "torch._guards"): ("detect_fake_mode",),
+    ("torch._export", "torch._subclasses.fake_tensor"): ("FakeTensor", "FakeTensorMode"),
+    ("torch._export", "torch.export"): ("ExportedProgram", "dims", "load", "save"),
+    ("torch._inductor.codecache", "torch._inductor.async_compile"): ("AsyncCompile",),
+    ("torch._inductor.codecache", "torch._inductor.cpu_vec_isa"): (
+        "VecAVX2",
+        "VecAVX512",
+        "VecISA",
+    ),
+    ("torch.jit", "torch.jit._async"): ("fork", "wait"),
+    ("torch.jit", "torch.jit._freeze"): ("freeze", "optimize_for_inference"),
+    ("torch.jit", "torch.jit._fuser"): ("set_fusion_strategy",),
+    ("torch.jit", "torch.jit._script"): ("interface", "script", "script_method"),
+    ("torch.jit", "torch.jit._serialization"): ("load", "save"),
+    ("torch.jit", "torch.jit._trace"): ("trace", "trace_module"),
+}
+# Functions of symbolic sizes that compat provides with their old meaning.
+_REWRITTEN = (
+    "definitely_false",
+    "definitely_true",
+    "has_hint",
+    "hint_int",
+    "parallel_and",
+    "parallel_or",
+)
+# By each keyword that is left out where this torch refuses it, the module whose classes took it.
+DROPPED_KEYWORDS = {
+    "prevent_match_across_mutations": "torch._inductor.pattern_matcher",
+    "verbose": "torch.optim.lr_scheduler",
+}
 
 
 class Row(NamedTuple):
@@ -27,45 +64,42 @@ class Row(NamedTuple):
 
     # The dotted name of the replacement. Without one, the name is gone for good.
     target: str = ""
+    # The row also applies while torch has the name.
+    always: bool = False
     # For a name that is gone: where it went.
     advice: str = ""
     # For a module that is gone: another one, whose import has the effect that this one's had.
     also_imports: str = ""
 
-    @property
-    def is_compats(self) -> bool:
-        """Tell whether it applies also while torch has the name. Any other row does not."""
-        return self.target.startswith("compat.")
 
-
-_SHAPES = "torch.fx.experimental.symbolic_shapes"
+Rows = Mapping[str, Row]
 _TORCHAO = "the package torchao has it, in torchao.quantization.pt2e"
-ROWS = {
+ROWS: Rows = {
     **{
-        f"{module}.{name}": Row(f"compat.aot.{name}")
+        f"{module}.{name}": Row(f"compat.aot.{name}", always=True)
         for name, modules in REPLACED.items()
         for module in modules
     },
-    "torch._export.ExportedProgram": Row("torch.export.ExportedProgram"),
-    "torch._inductor.codecache.AsyncCompile": Row("torch._inductor.async_compile.AsyncCompile"),
+    **{f"{old}.{n}": Row(f"{new}.{n}") for (old, new), names in _MOVED.items() for n in names},
+    **{
+        f"torch.fx.experimental.symbolic_shapes.{name}": Row(f"compat._dynamo.hints.{name}")
+        for name in _REWRITTEN
+    },
     f"{_PROXY_TENSOR}.maybe_disable_fake_tensor_mode": Row(
         "torch._subclasses.fake_tensor.unset_fake_temporarily"
     ),
-    f"{_SHAPES}.definitely_true": Row(f"{_SHAPES}.guard_or_false"),
-    f"{_SHAPES}.hint_int": Row(f"{_SHAPES}.optimization_hint"),
-    "torch.jit.trace": Row("torch.jit._trace.trace"),
-    "torch.jit.freeze": Row("torch.jit._freeze.freeze"),
-    "torch.jit.script": Row("torch.jit._script.script"),
-    "torch.jit.load": Row("torch.jit._serialization.load"),
-    "torch.jit.save": Row("torch.jit._serialization.save"),
     "torch.ao.quantization.quantize_pt2e": Row(
         advice=_TORCHAO, also_imports="torch.ao.quantization.fx._decomposed"
     ),
     "torch.ao.quantization.quantizer": Row(advice=_TORCHAO),
+    "torch.ao.quantization.pt2e": Row(advice=_TORCHAO),
     "torch._export.capture_pre_autograd_graph": Row(
         advice="use the module() of torch.export.export, and compat.aot.translate"
     ),
+    "torch._export.dynamic_dim": Row(advice="use torch.export.Dim, in dynamic_shapes="),
     "torch.export.dynamic_dim": Row(advice="use torch.export.Dim, in dynamic_shapes="),
+    "torch.onnx.ExportOptions": Row(advice="use the keywords of torch.onnx.export"),
+    "torch.onnx.dynamo_export": Row(advice="use torch.onnx.export, with dynamo=True"),
     "torch._functorch.aot_autograd.create_aot_dispatcher_function": Row(
         advice="use compat.aot.aot_module_simplified"
     ),
@@ -75,10 +109,36 @@ ROWS = {
 }
 
 
-def row_for(dotted_name: str) -> Row | None:
+def row_for(dotted_name: str, rows: Rows) -> Row | None:
     """Return the row for a name, or for a module that is gone and had the name in it."""
-    if dotted_name in ROWS:
-        return ROWS[dotted_name]
+    if dotted_name in rows:
+        return rows[dotted_name]
     parent = dotted_name.rpartition(".")[0]
-    row = row_for(parent) if parent else None
+    row = row_for(parent, rows) if parent else None
     return row if row and not row.target else None
+
+
+def is_dropped(keyword: str, class_name: str) -> bool:
+    return DROPPED_KEYWORDS.get(keyword) == class_name.rpartition(".")[0]
+
+
+def is_dotted_name(value: object) -> bool:
+    return isinstance(value, str) and all(map(str.isidentifier, value.split(".")))
+
+
+def is_torchs(dotted_name: str) -> bool:
+    return dotted_name.partition(".")[0] in TORCH_PACKAGES
+
+
+def with_own_rows(names: object) -> Rows:
+    """Return the table with a user's rows. Raise OptionError if one is not two dotted names."""
+    example = "such as {'torch.jit.trace': 'torch.jit._trace.trace'}"
+    if not isinstance(names, Mapping):
+        raise OptionError(f"names= got {names!r}. Pass a dict, {example}.")
+    for old, new in names.items():
+        if not (is_dotted_name(old) and is_dotted_name(new) and is_torchs(old) and "." in old):
+            raise OptionError(
+                f"Cannot redirect {old!r} to {new!r}. Give a name inside torch and the dotted "
+                f"name of its replacement, {example}."
+            )
+    return {**ROWS, **{old: Row(new, always=True) for old, new in names.items()}}

@@ -1,120 +1,180 @@
-"""Rewrite a module's imports and dotted reads of redirected names. Line numbers stay."""
+"""Rewrite a module's uses of redirected names. Line numbers stay.
+
+The new code reads each replacement as an attribute of one global, `__compat__`. Dynamo can trace
+such a read, and a class pattern of `match` can hold one.
+"""
 
 from __future__ import annotations
 
 import ast
+from typing import Literal, NamedTuple, TypeVar
 
-from .names import ROWS, row_for
+from .fallbacks import last_name
+from .names import DROPPED_KEYWORDS, Rows, is_torchs, row_for
+from .reading import Imports, imported_name
 
-# An expression, so that the package's namespace gains no name.
-_LOOKUP = "__import__('compat._redirect.lookup', fromlist=['*'])"
-# A file can only use a name if it spells out the name's last two parts.
-_SPELLINGS = {tuple(part.encode() for part in name.split(".")[-2:]) for name in ROWS}
-_STARRED = {name.rpartition(".")[0].encode() + b" import *" for name in ROWS}
-
-
-def may_use_names(source: bytes) -> bool:
-    """Tell quickly whether a file could use a redirected name."""
-    if b"torch" not in source:
-        return False
-    is_spelled = any(name in source and parent in source for parent, name in _SPELLINGS)
-    return is_spelled or any(statement in source for statement in _STARRED)
-
-
-def rewrite(tree: ast.Module, package: str) -> ast.Module:
-    rewritten: ast.Module = _Rewriter(package, _imported_names(tree)).visit(tree)
-    return rewritten
+GLOBAL = "__compat__"
+# The last part of each function whose calls `calls.adapted` may change.
+ADAPTED_CALLS = frozenset(
+    {
+        *("compile", "optimize", "optimize_assert", "core_aten_decompositions"),
+        *("register_backend", "register_debug_backend", "register_experimental_backend"),
+    }
+)
+# By `import a.b`, by `from a import b`, by reading `a.b`, or as the module that `a` stands for.
+How = Literal["import", "from", "read", "module"]
+Node = TypeVar("Node", bound=ast.AST)
 
 
-def _imported_names(tree: ast.Module) -> dict[str, set[str]]:
-    """Return the dotted names to which the file's absolute imports bind each variable."""
-    bound: dict[str, set[str]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                name = alias.name if alias.asname else alias.name.partition(".")[0]
-                bound.setdefault(alias.asname or name, set()).add(name)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            for alias in node.names:
-                variable = alias.asname or alias.name
-                bound.setdefault(variable, set()).add(f"{node.module}.{alias.name}")
-    return bound
+class Use(NamedTuple):
+    """A name that a file uses, and how it gets it."""
+
+    name: str
+    how: How
+
+
+def rewrite(tree: ast.Module, module: str, rows: Rows) -> bool:
+    """Rewrite the tree in place, and return whether it has changed."""
+    rewriter = _Rewriter(rows, Imports(tree))
+    rewriter.visit(tree)
+    if rewriter.is_changed:
+        uses = {attribute: tuple(use) for use, attribute in rewriter.attributes.items()}
+        lookup = "__import__('compat._redirect.lookup', fromlist=['*'])"
+        # A docstring and imports from `__future__` must stay first.
+        position = next(i for i, node in enumerate(tree.body) if not _is_preamble(node))
+        header = f"{GLOBAL} = {lookup}.replacements({module!r}, {uses!r})"
+        tree.body.insert(position, _statement(header, tree.body[position]))
+    return rewriter.is_changed
+
+
+def _is_preamble(node: ast.stmt) -> bool:
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or (isinstance(node, ast.ImportFrom) and node.module == "__future__")
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, package: str, imported: dict[str, set[str]]) -> None:
-        self._package, self._imported = package, imported
-        # The exceptions that the `try` blocks around the present node catch, by name.
-        self._caught: set[str] = set()
+    def __init__(self, rows: Rows, imports: Imports) -> None:
+        self._rows, self._imports = rows, imports
+        self.attributes: dict[Use, str] = {}
+        self.is_changed = False
 
-    def visit_Try(self, node: ast.Try) -> ast.AST:
-        outer = self._caught
-        types = [handler.type or ast.Name("Exception") for handler in node.handlers]
-        names = {n.id for caught in types for n in ast.walk(caught) if isinstance(n, ast.Name)}
-        self._caught = outer | names
-        block = ast.Module(node.body, [])
-        self.generic_visit(block)
-        self._caught, node.body = outer, []
-        self.generic_visit(node)
-        node.body = block.body
-        return node
-
-    def _expected(self, *errors: str) -> str:
-        """Return the exception that the package is ready for if a name is absent, or "None"."""
-        caught = [error for error in errors if error in self._caught]
-        return next(iter(caught), errors[0] if "Exception" in self._caught else "None")
-
-    def _value(self, name: str) -> str:
-        expected = self._expected("ImportError", "ModuleNotFoundError")
-        return f"{_LOOKUP}.value_of({name!r}, {self._package!r}, {expected})"
+    def _replacement(self, name: str, how: How) -> str:
+        """Return the source of the expression that gives the name's replacement."""
+        self.is_changed = True
+        new = f"{name.rpartition('.')[2].strip('_')}_{len(self.attributes)}"
+        return f"{GLOBAL}.{self.attributes.setdefault(Use(name, how), new)}"
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
-        statements = []
+        lines = []
         for alias in node.names:
-            row = row_for(alias.name)
-            if row is None or row.target:
-                statements.append(ast.unparse(ast.Import([alias])))
+            if row_for(alias.name, self._rows) is None:
+                lines.append(ast.unparse(ast.Import([alias])))
             elif alias.asname:
-                statements.append(f"{alias.asname} = {self._value(alias.name)}")
+                lines.append(f"{alias.asname} = {self._replacement(alias.name, 'import')}")
             else:
-                statements += [f"import {alias.name.partition('.')[0]}", self._value(alias.name)]
-        return _parse_at(node, statements).body
+                lines.append(f"import {alias.name.partition('.')[0]}")
+                lines.append(self._replacement(alias.name, "import"))
+        return [_statement(line, node) for line in lines]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
-        module = node.module or ""
-        if node.level or module.partition(".")[0] not in ("torch", "functorch"):
+        if node.level or not is_torchs(node.module or ""):
             return [node]
-        statements = []
+        lines = []
         for alias in node.names:
-            statement = ast.unparse(ast.ImportFrom(module, [alias], 0))
-            if alias.name == "*":
-                replacing = f"{_LOOKUP}.replace_starred({module!r}, {self._package!r}, globals())"
-                statement += f"\n{replacing}"
-            elif row_for(name := f"{module}.{alias.name}"):
-                statement = f"{alias.asname or alias.name} = {self._value(name)}"
-            statements.append(statement)
-        return _parse_at(node, statements).body
+            line, name = (
+                ast.unparse(ast.ImportFrom(node.module, [alias], 0)),
+                imported_name(node, alias),
+            )
+            is_moved = row_for(name, self._rows) or node.module in self._rows
+            if alias.name != "*" and is_moved:
+                line = f"{alias.asname or alias.name} = {self._replacement(name, 'from')}"
+            elif alias.name == "*" and any(
+                row.rpartition(".")[0] == node.module for row in self._rows
+            ):
+                self.is_changed = True
+                lines.append(line)
+                line = f"{GLOBAL}.replace_starred({node.module!r}, globals())"
+            lines.append(line)
+        return [_statement(line, node) for line in lines]
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        parts, root = [node.attr], node.value
-        while isinstance(root, ast.Attribute):
-            parts.insert(0, root.attr)
-            root = root.value
-        path = ".".join(parts)
-        if isinstance(root, ast.Name) and isinstance(node.ctx, ast.Load):
-            for root_name in sorted(self._imported.get(root.id, ())):
-                if row_for(f"{root_name}.{path}"):
-                    arguments = f"{root.id}, {root_name!r}, {path!r}, {self._package!r}"
-                    call = f"{_LOOKUP}.read({arguments}, {self._expected('AttributeError')})"
-                    (statement,) = _parse_at(node, [call]).body
-                    assert isinstance(statement, ast.Expr)
-                    return statement.value
+        for dotted in self._imports.readings_of(node) if isinstance(node.ctx, ast.Load) else ():
+            if row_for(dotted.name, self._rows):
+                # Another variable of that name may hide the import.
+                is_import = f"{dotted.variable} is {self._replacement(dotted.imported, 'module')}"
+                new = self._replacement(dotted.name, "read")
+                return _expression(f"{new} if {is_import} else {ast.unparse(node)}", node)
         return self.generic_visit(node)
 
+    def visit_MatchClass(self, node: ast.MatchClass) -> ast.AST:
+        node.cls = self._in_pattern(node.cls)
+        node.patterns = list(map(self.visit, node.patterns))
+        node.kwd_patterns = list(map(self.visit, node.kwd_patterns))
+        return node
 
-def _parse_at(original: ast.AST, statements: list[str]) -> ast.Module:
-    """Parse new statements, and give all their nodes the position of the original one."""
-    tree = ast.parse("\n".join(statements))
-    for node in ast.walk(tree):
+    def visit_MatchValue(self, node: ast.MatchValue) -> ast.AST:
+        node.value = self._in_pattern(node.value)
+        return node
+
+    def visit_MatchMapping(self, node: ast.MatchMapping) -> ast.AST:
+        node.keys = list(map(self._in_pattern, node.keys))
+        node.patterns = list(map(self.visit, node.patterns))
+        return node
+
+    def _in_pattern(self, node: ast.expr) -> ast.expr:
+        """Redirect a name in a pattern, where only dotted names may stand."""
+        for name in self._imports.names_of(node) if isinstance(node, ast.Attribute) else ():
+            if row_for(name, self._rows):
+                return _expression(self._replacement(name, "read"), node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        keywords = {keyword.arg for keyword in node.keywords}
+        is_adapted = self._is_adapted(node.func)
+        is_adapted |= last_name(node.func) == "compile" and "backend" in keywords  # A module's.
+        is_partial = last_name(node.func) == "partial" and any(map(self._is_adapted, node.args[:1]))
+        constructs = last_name(node.func) == "__init__" or last_name(node.func)[:1].isupper()
+        self.generic_visit(node)
+        if constructs and not keywords.isdisjoint(DROPPED_KEYWORDS):
+            node.func = self._adapted(node.func, "with_old_keywords")
+        elif is_partial:
+            node.args[0] = self._adapted(node.args[0])
+        elif is_adapted:
+            node.func = self._adapted(node.func)
+        return node
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.ClassDef) -> ast.AST:
+        chosen = list(map(self._is_adapted, node.decorator_list))
+        self.generic_visit(node)
+        for position, decorator in enumerate(node.decorator_list):
+            if chosen[position]:
+                node.decorator_list[position] = self._adapted(decorator)
+        return node
+
+    visit_ClassDef = visit_FunctionDef
+
+    def _is_adapted(self, callee: ast.expr) -> bool:
+        names = {name.rpartition(".")[2] for name in self._imports.names_of(callee)}
+        # Another of the package's modules may have imported it. These two names are too common.
+        if last_name(callee) not in ("compile", "optimize"):
+            names.add(last_name(callee))
+        return not names.isdisjoint(ADAPTED_CALLS)
+
+    def _adapted(self, callee: ast.expr, by: str = "adapted") -> ast.expr:
+        self.is_changed = True
+        adapter = _expression(f"{GLOBAL}.{by}", callee)
+        return ast.copy_location(ast.Call(adapter, [callee], []), callee)
+
+
+def _statement(source: str, original: ast.AST) -> ast.stmt:
+    return _placed_at(ast.parse(source).body[0], original)
+
+
+def _expression(source: str, original: ast.AST) -> ast.expr:
+    return _placed_at(ast.parse(source, mode="eval").body, original)
+
+
+def _placed_at(new: Node, original: ast.AST) -> Node:
+    for node in ast.walk(new):
         ast.copy_location(node, original)
-    return tree
+    return new

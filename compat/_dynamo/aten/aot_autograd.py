@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
@@ -46,6 +47,29 @@ def torch_function(name: str) -> Code:
 def torch_decompositions() -> Table:
     """Return every decomposition that is registered with torch."""
     return torch._decomp.decomposition_table  # type: ignore[return-value]
+
+
+def composite_decompositions() -> dict[Any, Code]:
+    """Return the entries without which `torch.export` keeps operators such as `linear` whole.
+
+    On torch 2.3 it lowered these whatever the table said, as AOTAutograd still does.
+    """
+    table = torch_function("core_aten_decompositions")()
+    if type(table) is dict:
+        return {}
+    utils = importlib.import_module("torch._export.utils")
+    return {
+        operator: _Composite(utils._get_decomp_for_cia(operator))
+        for operator in utils._collect_all_valid_cia_ops()
+    }
+
+
+class _Composite(functools.partial[Any]):
+    """An entry of `composite_decompositions`."""
+
+
+def without_composites(table: Table) -> Table:
+    return {operator: body for operator, body in table.items() if type(body) is not _Composite}
 
 
 def has_checkpoints(joint: fx.GraphModule) -> bool:

@@ -188,3 +188,13 @@ def sparing_dynamos_guards(values: Sequence[Any]) -> contextlib.AbstractContextM
         manager: contextlib.AbstractContextManager[object] = shape_env.suppress_guards()
         return manager
     return contextlib.nullcontext()
+
+
+def allowing_symbolic_sizes(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+    """Use torch's Python kernels if a size is symbolic. `make_fx` in its fake mode does not."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    if any(map(dimensions, values)):
+        manager: contextlib.AbstractContextManager[object] = enable_python_dispatcher()
+        return manager
+    return contextlib.nullcontext()

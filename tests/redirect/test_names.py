@@ -4,6 +4,7 @@ import builtins
 import importlib
 import itertools
 import logging
+import math
 import pkgutil
 import re
 import sys
@@ -11,14 +12,13 @@ import traceback
 
 import pytest
 import torch
-from support import ROOT, TORCH, python, since
+from support import ROOT, TORCH, load, python, since
 
 import compat
 from compat import aot
 from compat._redirect import names
 from compat.errors import CompatError, OptionError
 
-NUMBERS = itertools.count()
 FORMS = {
     "from": "from torch._decomp import decomposition_table, get_decompositions as found",
     "dotted": "import torch._decomp\nfound = torch._decomp.get_decompositions",
@@ -33,28 +33,6 @@ FORMS = {
     "latin-1": "# coding: latin-1\r\n# \xe9\r\n"
     "from torch._decomp import get_decompositions as found",
 }
-
-
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    """Return a function that installs a new package with this source in its module `code`."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(sys, "dont_write_bytecode", False)
-
-    def install(source):
-        (folder := tmp_path / f"vendor{next(NUMBERS)}").mkdir()
-        (folder / "__init__.py").touch()
-        (folder / "code.py").write_bytes(source.encode("latin-1"))
-        importlib.invalidate_caches()
-        return folder.name
-
-    return install
-
-
-def load(name):
-    compat.redirect_imports(name)
-    return importlib.import_module(f"{name}.code")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -161,7 +139,7 @@ def test_each_row_is_true(name):
     if TORCH == (2, 3):
         assert exists(name)
     elif target:
-        assert exists(target) or (exists(name) and not names.ROWS[name].is_compats)
+        assert exists(target) or (exists(name) and not names.ROWS[name].always)
     elif TORCH >= (2, 16):
         assert not exists(name)
 
@@ -207,3 +185,74 @@ if __name__ == "__main__":
         print(pool.apply(where))
 """)
     assert python(script).strip() == "compat.aot"
+
+
+def test_functions_of_sizes_keep_their_meaning(package):
+    module = load(
+        package("""
+        from torch.fx.experimental.symbolic_shapes import (
+            GuardOnDataDependentSymNode, ShapeEnv, definitely_false, definitely_true, has_hint,
+            hint_int, parallel_and, parallel_or,
+        )
+        unknown = ShapeEnv().create_unbacked_symint()
+        """)
+    )
+    with pytest.raises(module.GuardOnDataDependentSymNode):
+        module.hint_int(module.unknown)
+    assert (module.hint_int(module.unknown, 7), module.has_hint(module.unknown)) == (7, False)
+    test = module.unknown > 3
+    assert [module.definitely_true(value) for value in (test, 1, [], True)] == [0, 1, 0, 1]
+    assert [module.definitely_false(value) for value in (test, False, True)] == [0, 1, 0]
+    assert (module.parallel_or(test, True), module.parallel_and(test, False)) == (True, False)
+
+
+def test_keywords_that_are_gone_are_left_out(package):
+    module = load(
+        package("""
+        import torch
+        from torch._inductor.pattern_matcher import PatternMatcherPass
+        class Own(PatternMatcherPass):
+            def __init__(self):
+                super().__init__(prevent_match_across_mutations=True, pass_name="own")
+        def Talker(verbose): return verbose
+        plain = PatternMatcherPass(prevent_match_across_mutations=True, pass_name="plain")
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=3, verbose=False)
+        found = plain.pass_name, Own().pass_name, plateau.patience, Talker(verbose=2)
+        """)
+    )
+    assert module.found == ("plain", "own", 3, 2)
+
+
+def test_rows_of_the_users_own(package):
+    source = """
+    import torch
+    import torch.old_module as old
+    from torch.old_module import sqrt
+    from torch.nn import Absent
+    found = old.floor(1.5), sqrt(4), Absent, torch.tanh, torch.sigmoid, torch.old_module.pi
+    """
+    rows = {
+        "torch.old_module": "math",
+        "torch.nn.Absent": "torch.nn.Tanh",
+        "torch.tanh": "torch.sin",
+        "torch.sigmoid": "torch.nowhere",
+    }
+    expected = 1, 2, torch.nn.Tanh, torch.sin, torch.sigmoid, math.pi
+    assert load(package(source), names=rows).found == expected
+    assert load(package("import torch\nfound = torch.tanh")).found is torch.tanh
+
+
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [
+        ({"names": ["torch.a"]}, "Pass a dict"),
+        ({"names": {"numpy.a": "math.pi"}}, "inside torch"),
+        ({"names": {"torch.a": "b); print("}}, "dotted name"),
+        ({"weights": "none"}, "not an option of wrap"),
+        ({"colour": 1}, "colour"),
+    ],
+)
+def test_bad_options_are_refused(package, keywords, text):
+    with pytest.raises(OptionError, match=text):
+        compat.redirect_imports(package(""), **keywords)

@@ -1,0 +1,147 @@
+"""`python -m compat check`: list what a package uses and this torch lacks."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import gc
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from .._dynamo.release import VERSION
+from .._redirect import sources
+from .._redirect.names import Rows, is_dotted_name, is_dropped, row_for, with_own_rows
+from .._redirect.sources import Source
+from ..errors import OptionError
+from .importers import Importers
+from .lacks import advice_for, look_up, parameters_of, resolves
+from .uses import Guards, Use, assigned_in, uses_in
+
+State = Literal["redirected", "guarded", "NOT MENDED"]
+
+
+class Lack(NamedTuple):
+    """Something that one line uses and this torch lacks."""
+
+    name: str
+    text: str
+    is_mended: bool
+    error: type[Exception]
+
+
+class Finding(NamedTuple):
+    line: int
+    state: State
+    lack: Lack
+
+
+def check(targets: Sequence[str], names: Mapping[str, str]) -> int:
+    """Print what these packages or folders use and this torch lacks. Return the exit status."""
+    rows, counts = with_own_rows(names), collections.Counter[str]()
+    gc.freeze()  # Else the collector visits all of torch again and again while files are parsed.
+    for files in [_files_of(target) for target in targets]:
+        counts["files"] += len(files)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns when a deprecated name is read.
+            for state, line in _report(files, rows):
+                counts[state] += 1
+                print(line)
+    gc.unfreeze()
+    print(
+        f"{counts['files']} files on torch {VERSION}: {counts['NOT MENDED']} not mended, "
+        f"{counts['redirected']} redirected, {counts['guarded']} guarded by the code, "
+        f"{counts['skipped']} files skipped"
+    )
+    return int(counts["NOT MENDED"] > 0)
+
+
+def _files_of(target: str) -> list[Source]:
+    path = Path(target)
+    spec = sources.locate(target) if is_dotted_name(target) else None
+    if path.is_file():
+        files = [Source(path.stem, path)]
+    elif spec is not None and (spec.origin or not path.is_dir()):
+        files = list(sources.of_package(target, spec))
+    elif path.is_dir():
+        is_package = (path / "__init__.py").exists()
+        files = list(sources.in_folder(path.resolve().name if is_package else "", path))
+    else:
+        raise OptionError(
+            f"{target!r} is neither an installed package nor a folder. Give the name by which the "
+            "package is imported, which may differ from the name that pip knows."
+        )
+    if not files:
+        raise OptionError(f"{target!r} has no Python source to read. Name a package that has.")
+    return files
+
+
+def _report(files: Sequence[Source], rows: Rows) -> Iterator[tuple[str, str]]:
+    """Yield the state and the text of each line of the report."""
+    findings: dict[Source, list[Finding]] = {}
+    added: set[str] = set()
+    for source in files:
+        try:
+            text = source.file.read_bytes()
+            tree = sources.parse(text, str(source.file))
+            if b"torch" in text:
+                findings[source] = _findings_in(tree, rows)
+                added.update(assigned_in(tree))
+        except sources.UNREADABLE as error:
+            yield "skipped", f"{source.file}: skipped, since it cannot be parsed: {error}"
+    importers = Importers(files)
+    for source, found in findings.items():
+        for line, state, lack in found:
+            if lack.name in added and lack.error is AttributeError:
+                continue
+            if state == "NOT MENDED" and importers.all_guard(source.module, lack.error, line):
+                state = "guarded"
+            yield state, f"{source.file}:{line}: [{state}] {lack.text}"
+
+
+def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
+    guards, findings = Guards(tree), set[Finding]()
+    for use in uses_in(tree):
+        for lack in _lacks_of(use, rows):
+            is_guarded = not lack.is_mended and guards.cover(use.line, lack.error)
+            state: State = "guarded" if is_guarded else "NOT MENDED"
+            findings.add(Finding(use.line, "redirected" if lack.is_mended else state, lack))
+    return sorted(findings, key=lambda finding: (finding.line, finding.lack.text))
+
+
+def _lacks_of(use: Use, rows: Rows) -> Iterator[Lack]:
+    missing, name = look_up(use.name).missing, use.name
+    is_told_at_its_import = use.imported and look_up(use.imported).missing
+    if missing and not is_told_at_its_import:
+        yield _missing_name(use, missing, rows)
+    row = row_for(name, rows)
+    target = row.target if row and row.target and resolves(row.target) else ""
+    if missing and not target:
+        return
+    taken = parameters_of(target if missing else name) if use.keywords else None
+    for keyword in use.keywords if taken is not None else ():
+        if keyword not in (taken or ()):
+            yield _lost_keyword(name, keyword, taken or (), target)
+
+
+def _missing_name(use: Use, missing: str, rows: Rows) -> Lack:
+    name = use.name if use.name in rows else missing
+    row, error = row_for(name, rows), use.error
+    if error is ImportError and missing != use.name:
+        error = ModuleNotFoundError
+    if row and row.target and resolves(row.target):
+        return Lack(missing, f"{name} is gone. compat gives {row.target}", True, error)
+    advice = advice_for(missing)
+    if row:
+        advice = row.advice or f"it is redirected to {row.target}, which does not exist either"
+    return Lack(missing, f"{use.name} is gone: {advice}", False, error)
+
+
+def _lost_keyword(name: str, keyword: str, taken: Sequence[str], target: str) -> Lack:
+    text = f"{name} takes no keyword {keyword}"
+    if is_dropped(keyword, name):
+        return Lack(name, f"{text}. compat leaves it out", True, TypeError)
+    if target and keyword in (parameters_of(target) or [keyword]):
+        return Lack(name, f"{text}. compat gives {target}, which does", True, TypeError)
+    return Lack(name, f"{text}: it takes {', '.join(taken) or 'none'}", False, TypeError)

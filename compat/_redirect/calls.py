@@ -1,0 +1,119 @@
+"""Change a redirected package's calls of torch: wrap its backends, and drop old keywords.
+
+Only the call changes. The package still holds torch's own functions, and may patch them.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import inspect
+import sys
+from typing import Any
+
+import wrapt
+
+from .._base.code import Code
+from .names import DROPPED_KEYWORDS, is_dropped
+from .packages import Package, package_of
+
+
+def adapted(package: Package, callee: Any) -> Any:
+    """Return the function to call in the place of this one."""
+    if _is_left_alone():
+        return callee
+    from .. import aot
+    from .._dynamo import registry
+
+    if registry.takes_a_backend(callee):
+        return functools.partial(_compile, package, callee)
+    if registry.registers_a_backend(callee):
+        return functools.partial(_register, package, callee)
+    if callee is aot.core_aten_decompositions:
+        return _core_table_for_export
+    return callee
+
+
+def with_old_keywords(callee: Any) -> Any:
+    """Return a class or constructor that takes the keywords that it has lost."""
+    lost = None if _is_left_alone() else _lost_keywords(callee)
+    return functools.partial(_call_without, lost, callee) if lost else callee
+
+
+def _is_left_alone() -> bool:
+    """Tell whether the call cannot be one of torch's, or is being traced."""
+    if "torch" not in sys.modules:
+        return True
+    import torch
+
+    return torch.compiler.is_dynamo_compiling()
+
+
+def wrapped(package: Package, backend: Any) -> Any:
+    """Return the package's backend wrapped, unless it is wrapped already or is torch's own."""
+    from .._dynamo import registry
+    from ..backend import Backend, wrap
+
+    is_vendors = not registry.is_torchs_own(backend) or registry.compilers_of(backend)
+    if not callable(backend) or type(backend) is Backend or not is_vendors:
+        return backend
+    result = wrap(backend, **package.options)  # type: ignore[call-overload]
+    package.note(f"has its backend {result.__name__} wrapped")
+    return result
+
+
+def _compile(package: Package, function: Code, /, *args: Any, **kwargs: Any) -> Any:
+    from .._dynamo import registry
+
+    if "backend" in kwargs:
+        kwargs["backend"] = wrapped(package, kwargs["backend"])
+    elif args and registry.takes_the_backend_first(function):
+        args = (wrapped(package, args[0]), *args[1:])
+    return function(*args, **kwargs)
+
+
+def _register(
+    package: Package, register: Code, /, compiler_fn: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    """Register the backend wrapped. The package itself keeps the bare one."""
+    if compiler_fn is None:
+        return functools.partial(_register, package, register(None, *args, **kwargs))
+    register(wrapped(package, compiler_fn), *args, **kwargs)
+    return compiler_fn
+
+
+def wrap_entry_points() -> None:
+    """Have Dynamo wrap the backends that the redirected packages' entry points name."""
+    for entry_point in importlib.metadata.entry_points(group="torch_dynamo_backends"):
+        if package_of(entry_point.module):
+            hook = functools.partial(_wrap_entry_point, entry_point)
+            wrapt.register_post_import_hook(hook, "torch._dynamo")
+
+
+def _wrap_entry_point(entry_point: importlib.metadata.EntryPoint, _: object) -> None:
+    from .._dynamo import registry
+
+    if package := package_of(entry_point.module):
+        registry.load_through(entry_point, functools.partial(wrapped, package))
+
+
+def _core_table_for_export() -> object:
+    """Return 2.3's core table, and the entries that `run_decompositions` did not need then."""
+    from .. import aot
+    from .._dynamo.aten.aot_autograd import composite_decompositions
+
+    return composite_decompositions() | aot.core_aten_decompositions()
+
+
+def _lost_keywords(callee: Any) -> set[str]:
+    """Return the keywords to drop, if the call ends in a constructor that has lost any."""
+    function = callee.__init__ if isinstance(callee, type) else callee  # type: ignore[misc]
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        return set()
+    owner = f"{function.__module__}.{function.__qualname__}".removesuffix(".__init__")
+    dropped = {keyword for keyword in DROPPED_KEYWORDS if is_dropped(keyword, owner)}
+    return dropped and dropped.difference(inspect.signature(function).parameters)
+
+
+def _call_without(lost: set[str], function: Code, /, *args: object, **kwargs: object) -> object:
+    return function(*args, **{name: kwargs[name] for name in kwargs if name not in lost})
