@@ -10,7 +10,7 @@ from torch import fx, nn
 def packed(layer):
     """Return a kernel that has its own transposed weight, as a native one would."""
     weight = layer.weight.detach().T.clone().requires_grad_(layer.weight.requires_grad)
-    bias = layer.bias.detach().clone().requires_grad_(layer.bias.requires_grad)
+    bias = 0 if layer.bias is None else copy.deepcopy(layer.bias)
     return lambda x: x @ weight + bias
 
 

@@ -4,6 +4,7 @@ python tests/differential.py FIRST COUNT
 """
 
 import collections
+import functools
 import sys
 import tempfile
 import traceback
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import torch
 import torch._dynamo
+from copiers import COPIERS, READERS
 from torch._dynamo.backends.debugging import aot_eager
 
 from compat.backend import wrap
@@ -30,7 +32,14 @@ SCENARIOS = [
     [FIRST, (0, 2, False, 0.5), FIRST],
     [FIRST, (0, 2, True, 1.5), (0, 2, True, -2.0)],
 ]
-BACKENDS = {"plain": lambda gm, example_inputs: gm.forward, "aot_eager": aot_eager}
+BACKENDS = {
+    "plain": READERS["forward"],
+    "aot_eager": aot_eager,
+    "copying": COPIERS["at once"],
+    "swapping layers": COPIERS["swapping layers"],
+}
+# These train, so a backend with copies of the weights stays in use only if it reads its graph.
+COPYING = ("copying", "swapping layers")
 
 
 def observe(net_class, steps, backend=None, decorate=wrap):
@@ -81,7 +90,8 @@ def judge(seed, backend):
     """The verdict "same", the reason why this seed tells nothing, or "harm" and a traceback."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", ".*fault in dynamo-compat", CompatWarning)
+        for harm in (".*fault in dynamo-compat", ".*without the backend"):
+            warnings.filterwarnings("error", harm, CompatWarning)
         (file := Path(folder, f"net_{seed}.py")).write_text(stateful.program(seed))
         scope = {"__name__": __name__}
         exec(compile(file.read_text(), file, "exec"), scope)
@@ -91,7 +101,8 @@ def judge(seed, backend):
         except RuntimeError as error:  # Autograd refuses some orders of changes in place.
             assert "inplace operation" in str(error)
             return "fails eagerly", ""
-        found = fault(*program, expected, BACKENDS[backend], wrap)
+        decorate = functools.partial(wrap, reads_graph=backend in COPYING)
+        found = fault(*program, expected, BACKENDS[backend], decorate)
         if found is None:
             return "same", ""
         if fault(*program, expected, BACKENDS[backend], lambda bare: bare):

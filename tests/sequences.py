@@ -14,15 +14,21 @@ import weakref
 
 import torch
 import torch._dynamo
+from copiers import COPIERS, READERS, after_warm_up
 from torch import nn
 
 from compat.backend import wrap
-from compat.errors import CompatWarning
+from compat.errors import CompatError, CompatWarning
 
 STEPS = 8
 BACKENDS = {
     "plain": lambda gm, example_inputs: gm.forward,
     "aot_eager": torch._dynamo.lookup_backend("aot_eager"),
+    "interpreting": READERS["interpreter"],
+    "copying": COPIERS["at once"],
+    "copying late": after_warm_up(2),
+    "swapping layers": COPIERS["swapping layers"],
+    "packing for each shape": COPIERS["for each shape"],
 }
 
 
@@ -67,9 +73,10 @@ class Sequence:
     def __init__(self, seed, decorate):
         self.random, self.log = random.Random(seed), []
         torch.manual_seed(seed)
-        self.compile_graph = list(BACKENDS.values())[seed % 2]
-        self.dynamic = [None, True, False][seed // 2 % 3]
-        self.backend, self.runs = decorate(self.counting_backend), 0
+        self.compile_graph = list(BACKENDS.values())[seed % len(BACKENDS)]
+        self.dynamic = [None, True, False][seed % 3]
+        self.reads_graph = seed % 2 == 0
+        self.backend, self.runs = decorate(self.counting_backend, reads_graph=self.reads_graph), 0
         self.subjects = [Subject(Net())]
         self.subject, self.batch, self.trains = self.subjects[0], 2, False
         # Everything that has ever been a model or a weight.
@@ -103,6 +110,11 @@ class Sequence:
         state, assign = Net().to(self.subject.model.total.dtype).state_dict(), self.coin()
         for model in self.subject.both:
             model.load_state_dict(copy.deepcopy(state), assign=assign)
+
+    def do_write_one_row(self):
+        row = self.random.randrange(3)
+        for model in self.subject.both:
+            model.last.weight.data[row] += 1
 
     def do_convert(self):
         dtype = self.random.choice([torch.float32, torch.float64])
@@ -165,8 +177,14 @@ class Sequence:
         messages = [str(w.message) for w in caught if w.category is CompatWarning]
         assert not any("fault in dynamo-compat" in message for message in messages), messages
         torch.testing.assert_close(outcome, self.call(reference, reference, x))
-        has_warned = any("without the backend" in message for message in messages)
-        assert self.runs > runs or has_warned, "the backend did not run, and nothing said so"
+        if self.runs == runs:
+            assert any("without the backend" in text for text in messages), "a silent fallback"
+            # A hook is the one thing here that may cost the backend of one that reads its graph.
+            assert self.has_hooks() or not self.reads_graph, f"the backend did not run: {messages}"
+
+    def has_hooks(self):
+        layers = self.subject.model.modules()
+        return any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks for m in layers)
 
     def call(self, function, model, x):
         """Return the result, the gradients and the state, after a step of training if it trains."""
@@ -201,7 +219,11 @@ def first_fault(seed, decorate):
         for _ in range(STEPS):
             sequence.step()
             sequence.check_memory()
-    except Exception:
+    except Exception as error:
+        # A copy that the backend makes in the middle of a call with a hook cannot be made good.
+        is_late = sequence.compile_graph is BACKENDS["copying late"] and sequence.has_hooks()
+        if is_late and isinstance(error, CompatError) and "cannot repeat the call" in str(error):
+            return None
         return sequence.log, traceback.format_exc()
     return None
 
@@ -211,7 +233,7 @@ def judge(seed):
     fault = first_fault(seed, wrap)
     if fault is None:
         return "right", ""
-    bare_fault = first_fault(seed, lambda backend: backend)
+    bare_fault = first_fault(seed, lambda backend, **options: backend)
     verdict = "fails bare" if bare_fault and len(bare_fault[0]) <= len(fault[0]) else "harm"
     return verdict, f"{' '.join(fault[0])}\n{fault[1]}"
 

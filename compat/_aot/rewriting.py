@@ -97,7 +97,8 @@ def inline(node: fx.Node, function: Code, context: Context, checks_layout: bool 
     returned: Any = output_node(traced).args[0]
     if checks_layout and _layout(fx.map_arg(returned, value_of)) != _layout(value_of(node)):
         return Outcome.KEPT
-    copies = dict(zip(placeholders(traced), node.all_input_nodes, strict=True))
+    operands = node.all_input_nodes
+    copies = dict(zip(placeholders(traced), operands, strict=True))
     with node.graph.inserting_before(node):
         result: Any = node.graph.graph_copy(traced, copies)
     for new, copy in copies.items():
@@ -112,7 +113,20 @@ def inline(node: fx.Node, function: Code, context: Context, checks_layout: bool 
         else:
             user.replace_input_with(node, result)
     node.graph.erase_node(node)
+    for copy in copies.values():
+        if copy.target is torch.ops.aten.sym_size.int and copy not in operands:
+            _reuse_earlier_size(copy)
     return Outcome.DONE
+
+
+def _reuse_earlier_size(read: fx.Node) -> None:
+    """Use the node that already has this size. A second read would split a vendor's partition."""
+    size = expression(value_of(read))
+    symbolic = filter(aten.is_symbolic, read.graph.nodes)
+    first = next((node for node in symbolic if expression(value_of(node)) == size), read)
+    if first is not read and aten.is_symbolic(read):
+        read.replace_all_uses_with(first)
+        read.graph.erase_node(read)
 
 
 def _layout(value: object) -> object:

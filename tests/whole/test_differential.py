@@ -5,7 +5,7 @@ import pytest
 from support import since
 
 pytestmark = since(5)  # Before that, Dynamo itself misses changes to a module.
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 30))]
+SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
 
 
 @pytest.mark.parametrize("backend", differential.BACKENDS)

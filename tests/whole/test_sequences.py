@@ -8,7 +8,7 @@ pytestmark = since(5)
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 24))]
+    "seed", [*range(7), *(pytest.param(n, marks=pytest.mark.slow) for n in range(7, 42))]
 )
 def test_sequence(seed):
     verdict, details = sequences.judge(seed)
