@@ -1,6 +1,8 @@
 """A torch that has moved a private name costs one warning, and never a crash or a wrong number."""
 
 import ast
+import cProfile
+import functools
 import random
 import sys
 import traceback
@@ -97,6 +99,7 @@ def check_survival(lowers):
     leaving = [message for message in messages if "might bind by position" in message]
     assert len(leaving) <= 1 and len(messages) - len(leaving) <= 1, messages
     assert all(torch.__version__.partition("+")[0][:4] in message for message in messages), messages
+    return messages
 
 
 @pytest.mark.parametrize("name", sample(private_names(), quick=12))
@@ -128,11 +131,39 @@ def private_functions():
     }
 
 
-@pytest.mark.parametrize("name", random.Random(0).sample(sorted(private_functions()), 12))
+@functools.cache
+def functions_in_use(lowers):
+    """Return the names of those of the functions that `train_two_models` calls, in order."""
+    names = {function.__code__: name for name, function in private_functions().items()}
+    train_two_models(lowers)  # Some functions run only once in a process.
+    torch._dynamo.reset()
+    profile = cProfile.Profile()
+    profile.runcall(train_two_models, lowers)
+    torch._dynamo.reset()
+    return sorted(names[entry.code] for entry in profile.getstats() if entry.code in names)
+
+
+@pytest.mark.parametrize("share", sample([number / 60 for number in range(60)], quick=8))
 @pytest.mark.parametrize("lowers", [False, True])
-def test_a_function_that_fails(name, lowers, monkeypatch):
-    monkeypatch.setattr(private_functions()[name], "__code__", moved.__code__)
-    check_survival(lowers)
+def test_a_function_that_fails(share, lowers, monkeypatch):
+    names = functions_in_use(lowers)
+    function = private_functions()[names[int(share * len(names))]]
+    monkeypatch.setattr(function, "__code__", moved.__code__)
+    assert check_survival(lowers), f"nothing said that {function.__qualname__} failed"
+
+
+@pytest.mark.parametrize(
+    "field", ["_expr", "expr", "hint", "member", "index", "base", "source", "params_flat"]
+)
+def test_a_field_that_is_gone(field, monkeypatch):
+    """compat asks for another name than torch has, wherever it reads this field."""
+    for function in private_functions().values():
+        code = function.__code__
+        if field in code.co_names:
+            names = tuple(f"{name}_moved" if name == field else name for name in code.co_names)
+            texts = tuple(f"{c}_moved" if c == field else c for c in code.co_consts)
+            monkeypatch.setattr(function, "__code__", code.replace(co_names=names, co_consts=texts))
+    assert check_survival(lowers=True)
 
 
 def test_a_stub_that_dynamo_cannot_trace(monkeypatch):

@@ -18,6 +18,7 @@ from .._base.function import TracedFunction
 from .._dynamo import floats, tracing
 from .._dynamo.baking import SizeWatch
 from .._dynamo.graphs import InputWatch, forget_arguments
+from .._dynamo.layer_copies import tensors_of
 from .._options import Options
 from .._problems.problem import Problem
 from .._problems.reporter import Reporter
@@ -25,7 +26,6 @@ from .._records import Input
 from .._reports import watching
 from .._reports.report import Tally
 from .._rewrite.editor import ModelState
-from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import Layout
 from .._rewrite.rebuild import Rebuilt
 from ..errors import BackendError

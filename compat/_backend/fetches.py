@@ -14,8 +14,9 @@ from torch import fx, nn
 from .._base import static
 from .._base.code import Code
 from .._dynamo.graphs import attribute_of
+from .._dynamo.layer_copies import tensors_of
+from .._dynamo.running.dispatch import is_in_backward
 from .._dynamo.running.fakes import is_being_traced
-from .._rewrite.layer_copies import tensors_of
 from .._rewrite.rebuild import Rebuilt
 from .stores import LISTENER, Listener, Slot, WatchedStore, WeightStore
 
@@ -36,6 +37,7 @@ class FetchWatch:
     """Watches these tensors of a graph module. It is made before the backend gets that."""
 
     def __init__(self, rebuilt: Rebuilt, names: Collection[str]) -> None:
+        is_in_backward()  # The stores need this. If torch has moved it, fail outside the backend.
         gm = rebuilt.gm
         present = {id(tensor) for _, tensor in tensors_of(gm)}
         self._names = {id(rebuilt.tensors[name]): name for name in names}

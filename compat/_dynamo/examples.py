@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from .release import since
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -32,8 +34,9 @@ def dimensions(example: object) -> list[Dimension]:
     """Return the symbols of a fake tensor or integer, in the order in which Dynamo makes them."""
     numbers: list[tuple[str, int | None, object]] = [("VALUE", None, example)]
     if isinstance(example, torch.Tensor):
+        base_sizes = () if example._base is None else example._base.shape
         # The tensor that a view is taken from gets its symbols first.
-        numbers = [("BASE", None, size) for size in getattr(example._base, "shape", ())]
+        numbers = [("BASE", None, size) for size in base_sizes]
         numbers += [("SIZE", axis, size) for axis, size in enumerate(example.shape)]
         if example.layout is torch.strided:
             numbers += [("STRIDE", axis, stride) for axis, stride in enumerate(example.stride())]
@@ -41,8 +44,13 @@ def dimensions(example: object) -> list[Dimension]:
     return [
         Dimension(kind, axis, value.node._expr, expression(value))
         for kind, axis, value in numbers
-        if isinstance(value, torch.SymInt) and is_symbol(getattr(value.node, "_expr", None))
+        if isinstance(value, torch.SymInt) and _has_formula(value) and is_symbol(value.node._expr)
     ]
+
+
+def _has_formula(number: Any) -> bool:
+    """Tell whether a symbolic number is one of sympy's. A nested tensor's ragged size is not."""
+    return isinstance(number.node, torch.fx.experimental.sym_node.SymNode)
 
 
 def is_symbol(expression: object) -> bool:
@@ -51,7 +59,11 @@ def is_symbol(expression: object) -> bool:
 
 def float_symbol(example: object) -> Any:
     """Return the symbol of the float that Dynamo has wrapped in this fake tensor, or None."""
-    memo = getattr(example, "item_memo", None)
+    memo = (
+        example.item_memo
+        if since(4) and isinstance(example, torch._subclasses.FakeTensor)
+        else None
+    )
     symbol = memo.node._expr if isinstance(memo, torch.SymFloat) else None
     return symbol if is_symbol(symbol) else None
 
@@ -63,13 +75,15 @@ def constant_of(example: object) -> Any:
 
 def hint(value: object) -> Any:
     """Return the value that a symbolic number has in this call, or None."""
-    return getattr(value.node, "hint", None) if isinstance(value, SYMBOLIC) else value
+    if isinstance(value, SYMBOLIC):
+        return value.node.hint if _has_formula(value) else None
+    return value
 
 
 def expression(value: object) -> Hashable:
     """Return what a symbolic number is known to equal. Any other value is returned as it is."""
     if isinstance(value, SYMBOLIC):
-        known: Any = getattr(value.node, "expr", None)
+        known: Any = value.node.expr if _has_formula(value) else None
         return int(known) if getattr(known, "is_Integer", False) else known
     return value
 

@@ -14,15 +14,16 @@ from .examples import example_of, float_symbol
 from .frame import filters_guards
 from .inputs import placeholders
 from .operators import OUT_OF_PLACE
-from .release import RELEASE
+from .release import RELEASE, since
 
 # The names of the symbols that compat has put on the list.
 _requested: set[str] = set()
 
 
 def _listed() -> set[str]:
-    state = getattr(torch._dynamo.symbolic_convert, "TensorifyState", None)
-    return getattr(state, "force_specializations", set())
+    return (
+        torch._dynamo.symbolic_convert.TensorifyState.force_specializations if since(6) else set()
+    )
 
 
 def can_specialise(node: fx.Node) -> bool:
@@ -66,7 +67,7 @@ def restart_with_constants(nodes: Iterable[fx.Node]) -> NoReturn:
 
 def asks_for_constants(error: Exception) -> bool:
     """Tell whether the exception asks Dynamo to trace again with a float as a constant."""
-    return isinstance(error, getattr(torch._dynamo.exc, "TensorifyScalarRestartAnalysis", ()))
+    return since(6) and isinstance(error, torch._dynamo.exc.TensorifyScalarRestartAnalysis)
 
 
 def cancel_restart() -> None:

@@ -16,6 +16,7 @@ import torch
 from torch import fx
 
 from .._base.static import from_torch
+from .release import since
 
 _WRAPPERS = "torch._dynamo.external_utils"
 # The name of the function that Dynamo compiles for a further model, in the traced one's place.
@@ -238,9 +239,8 @@ def filters_guards() -> bool:
         for frame in _callers()
         if frame.f_globals.get("__name__") == "torch._dynamo.convert_frame"
     )
-    return any(
-        getattr(frame.f_locals.get("hooks"), "guard_filter_fn", None) for frame in dynamos_frames
-    )
+    hooks = (frame.f_locals.get("hooks") for frame in dynamos_frames)
+    return since(8) and any(found.guard_filter_fn for found in hooks if found is not None)
 
 
 def ahead_of_time_caller() -> FrameType | None:

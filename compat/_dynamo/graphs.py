@@ -12,7 +12,7 @@ from torch import fx, nn
 from .._base.code import Code
 from .examples import is_scalar
 from .inputs import placeholders
-from .release import RELEASE
+from .release import RELEASE, since
 from .sources import Source, is_from_variable, weight_source
 
 # `_backend_id` is left out on purpose. Under that id precompile caching would store the backend's
@@ -44,13 +44,13 @@ def is_from_dynamo(gm: object) -> bool:
 
 def is_ddp_part(gm: fx.GraphModule) -> bool:
     """Tell whether DDP's splitter has cut this graph from a larger one."""
-    reason = getattr(getattr(gm, "compile_subgraph_reason", None), "reason", "")
-    return reason.startswith("DDPOptimizer")
+    reason = vars(gm).get("compile_subgraph_reason")  # An exporter's copy of the graph has none.
+    return reason is not None and bool(reason.reason.startswith("DDPOptimizer"))
 
 
 def is_compiled_autograd(example_inputs: Sequence[object]) -> bool:
     """Tell whether these are compiled autograd's inputs, whose order it asserts."""
-    inside = getattr(torch._dynamo.compiled_autograd, "in_compiled_autograd_region", False)
+    inside = since(5) and torch._dynamo.compiled_autograd.in_compiled_autograd_region
     return inside or any(type(value) is list for value in example_inputs)
 
 
@@ -146,7 +146,7 @@ def unguarded_tensors(gm: fx.GraphModule) -> dict[str, Source]:
 
     It does so on torch 2.4, and under `install_free_tensors`. They go by their nodes' names.
     """
-    is_installed = getattr(torch._dynamo.config, "install_free_tensors", False)
+    is_installed = since(8) and torch._dynamo.config.install_free_tensors
     if not is_installed and not (RELEASE.keeps_weights and not is_ddp_part(gm)):
         return {}
     readers = (node for node in gm.graph.nodes if node.op == "get_attr")

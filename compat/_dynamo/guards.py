@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,8 +69,8 @@ def _count_only_for(name: str, value: object, history: ChangeHistory) -> None:
     """
     reference, history.has_hidden_trace = weakref.ref(value), True
 
-    def list_object(builder: object, guard: object) -> None:
-        getattr(builder, "id_matched_objs", {})[name] = reference
+    def list_object(builder: Any, guard: object) -> None:
+        builder.id_matched_objs[name] = reference
 
     _run_with_guards(list_object)
 

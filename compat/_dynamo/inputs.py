@@ -43,7 +43,7 @@ def describe_inputs(graph: fx.Graph, locate: Locator) -> list[GraphInput]:
 
 def _describe(node: fx.Node, locate: Locator) -> GraphInput:
     argument = node.meta.get("grapharg")
-    source = getattr(argument, "source", None) or getattr(node, "_dynamo_source", None)
+    source = getattr(node, "_dynamo_source", None) if argument is None else argument.source
     location = locate(source)
     value = example_of(node) if argument is None else argument.example
     if argument is None and is_a(location.value, torch.Tensor) and isinstance(value, torch.Tensor):
@@ -55,7 +55,7 @@ def _describe(node: fx.Node, locate: Locator) -> GraphInput:
     elif type(source).__name__ == "NumpyTensorSource":
         role, key = "array", id(location.value)
     elif isinstance(value, torch.Tensor):
-        is_number = not getattr(argument, "is_tensor", True)
+        is_number = argument is not None and not argument.is_tensor
         if location.path and is_number and value.dtype is torch.float64:
             role = "float"
             with torch._subclasses.fake_tensor.unset_fake_temporarily():

@@ -13,7 +13,7 @@ from .._base import static
 from .._base.boundary import call_outside
 from .._base.code import Code
 from .inductor import INDUCTOR
-from .release import RELEASE
+from .release import since
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
@@ -97,7 +97,7 @@ def load_through(entry_point: importlib.metadata.EntryPoint, convert: Code) -> N
         # If the package has just registered the name itself, Dynamo would refuse it as a duplicate.
         return registry._COMPILER_FNS.pop(name, None) or convert(backend)
 
-    if RELEASE.lists_entry_points:
+    if since(5):  # The registry holds each entry point until its name is looked up.
         registry._discover_entrypoint_backends()
         registry._BACKENDS[name] = types.SimpleNamespace(load=load)  # type: ignore[assignment]
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import NamedTuple
 
 import torch
@@ -25,18 +26,12 @@ class Release(NamedTuple):
     drops_repeated_gradients: bool = False
     # Eager attention uses the CPU's fused kernel also on other than four dimensions.
     fuses_any_attention: bool = False
-    # The registry of backends holds each entry point until its name is looked up.
-    lists_entry_points: bool = True
 
 
 # A row holds from its release up to the next row. The last also serves releases yet to come.
 _RELEASES = {
-    (0, 0): Release(
-        is_reference=True, keeps_weights=True, numbers_calls=False, lists_entry_points=False
-    ),
-    (2, 4): Release(
-        keeps_weights=True, numbers_calls=False, borrows_backends=True, lists_entry_points=False
-    ),
+    (0, 0): Release(is_reference=True, keeps_weights=True, numbers_calls=False),
+    (2, 4): Release(keeps_weights=True, numbers_calls=False, borrows_backends=True),
     (2, 5): Release(numbers_calls=False, borrows_backends=True),
     (2, 6): Release(borrows_backends=True, lists_float_sources=True),
     (2, 7): Release(borrows_backends=True),
@@ -48,13 +43,25 @@ _RELEASES = {
 }
 
 
+def _number_of(version: str) -> tuple[int, int]:
+    match = re.match(r"(\d+)\.(\d+)", version)
+    return (int(match[1]), int(match[2])) if match else (sys.maxsize, 0)
+
+
 def release_of(version: str) -> Release:
     """Return the row for a version such as `2.3.1.post100` or `2.17.0.dev20270101`."""
-    match = re.match(r"(\d+)\.(\d+)", version)
-    number = (int(match[1]), int(match[2])) if match else max(_RELEASES)
-    return _RELEASES[max(first for first in _RELEASES if first <= number)]
+    return _RELEASES[max(first for first in _RELEASES if first <= _number_of(version))]
 
 
+def since(minor: int) -> bool:
+    """Tell whether this is torch 2.`minor` or later, and so must have a name that came with it.
+
+    A read with a default would go on in silence if a later release moved the name.
+    """
+    return (2, minor) <= _NUMBER
+
+
+_NUMBER = _number_of(str(torch.__version__))
 RELEASE = release_of(str(torch.__version__))
 # Without the marks of a build, such as `+cpu` or `.post100`.
 VERSION = re.split(r"\+|\.post", str(torch.__version__))[0]

@@ -14,6 +14,7 @@ from .._base import static
 from .._base.code import generate
 from .._base.paths import AccessPath, item_path, local_path
 from .._base.static import MISSING, is_a
+from .release import since
 
 # A `torch._guards.Source`, which says where a value comes from. It is opaque outside `_dynamo`.
 Source: TypeAlias = Any
@@ -116,11 +117,11 @@ class Locator:
         None means that one of them is no plain lookup in a dictionary, a list or a tuple.
         """
         steps = []
-        while (base := getattr(source, "base", None)) is not None:
+        while (base := _base_of(source)) is not None:
             holder, value = self(base).value, self(source).value
             if value is not holder:
-                is_item = hasattr(source, "index") and type(holder) in _PLAIN_CONTAINERS
-                key = source.index if is_item else getattr(source, "member", None)
+                is_item = _is_item(source) and type(holder) in _PLAIN_CONTAINERS
+                key = source.index if is_item else _member_of(source)
                 container = holder if is_item else _store_with(holder, key)
                 if type(key) not in (str, int) or container is None:
                     return None
@@ -138,7 +139,7 @@ class Locator:
         if kind == "GlobalSource":
             name = source.global_name
             return Location(AccessPath(None, "global", name), self.globals.get(name, MISSING))
-        if getattr(source, "base", None) is None:
+        if _base_of(source) is None:
             return Location()
         base = self(source.base)
         if base.path is None or kind.endswith(_TRANSPARENT):
@@ -152,9 +153,9 @@ class Locator:
             return _item(_attribute(base, source.field), source.idx_key)
         if kind == "TensorPropertySource":
             return base._replace(path=size_path(*self.dimension(source)))
-        if hasattr(source, "member") or kind in _ATTRIBUTES:
-            return _attribute(base, _ATTRIBUTES.get(kind) or source.member)
-        if not hasattr(source, "index"):
+        if (member := _member_of(source)) is not None:
+            return _attribute(base, member)
+        if not _is_item(source):
             return Location()
         key, position = source.index, 0
         if type(key).__name__ == "ConstDictKeySource":
@@ -169,6 +170,26 @@ class Locator:
         return _item(base, key, position)
 
 
+def _base_of(source: Source) -> Source:
+    """Return the source from which this one takes a step, or None."""
+    return source.base if isinstance(source, torch._guards.ChainedSource) else None
+
+
+def _member_of(source: Source) -> str | None:
+    """Return the name of the attribute that the source reads, or None.
+
+    A known kind of source is read plainly, so that a moved field fails. Any other is probed.
+    """
+    kind = type(source).__name__
+    if kind.endswith(("AttrSource", "ParamBufferSource")) or hasattr(source, "member"):
+        return str(source.member)
+    return _ATTRIBUTES.get(kind)
+
+
+def _is_item(source: Source) -> bool:
+    return type(source).__name__.endswith("GetItemSource") or hasattr(source, "index")
+
+
 def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
     """Return a function from a frame's locals and globals to the values of these sources.
 
@@ -178,7 +199,7 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
 
     def variable(source: Source) -> str:
         text = expression = _python_of(source)
-        if text not in variables and getattr(source, "base", None) is not None:
+        if text not in variables and _base_of(source) is not None:
             expression = text.replace(_python_of(source.base), variable(source.base), 1)
         if text not in variables:  # A source that only marks its base has the base's text.
             variables[text] = f"v{len(variables)}"
@@ -187,9 +208,7 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
 
     results = ", ".join(map(variable, sources))
     guards = torch._dynamo.guards
-    scope: dict[str, Any] = dict(
-        getattr(guards, "CLOSURE_VARS", None) or guards._get_closure_vars()
-    )
+    scope: dict[str, Any] = dict(guards._get_closure_vars() if since(6) else guards.CLOSURE_VARS)
     return generate("\n    ".join([*lines, f"return [{results}]"]), scope)
 
 
@@ -275,9 +294,7 @@ def is_gradient(source: Source) -> bool:
     """Tell whether the source is the `grad` of a tensor."""
     while type(source).__name__.endswith(_TRANSPARENT):
         source = source.base
-    return type(source).__name__ == "GradSource" or (
-        getattr(source, "member", None) in ("grad", "_grad")
-    )
+    return _member_of(source) in ("grad", "_grad")
 
 
 def attribute_source(source: Source, name: str) -> Source:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from .release import since
+
 
 def is_compiling() -> bool:
     """Tell whether Dynamo is compiling in this thread."""
@@ -32,13 +34,13 @@ def forget_tensors(context: Any, *other_fake_modes: Any) -> None:
     context.tensor_to_context.clear()
     for fake_mode in (context.fake_mode, *other_fake_modes):
         converter = fake_mode.fake_tensor_converter.meta_converter
-        if hasattr(converter, "describer"):
+        if since(4):
             converter.describer.lookup_tensor.clear()
 
 
 def free_tensors(backend: Any) -> None:
     """Forget the tensors where Dynamo would for the bare backend: if that is a registered one."""
-    if getattr(torch._dynamo.config, "invalidate_compile_context_weakrefs", False) is not None:
+    if not since(11) or torch._dynamo.config.invalidate_compile_context_weakrefs is not None:
         return
     from torch._dynamo.backends.registry import _is_registered_backend
 
@@ -59,4 +61,5 @@ def using_context(context: object) -> contextlib.AbstractContextManager[object]:
 
 def tensors_passed_by_aot_autograd() -> list[object]:
     """Return the weights that AOTAutograd's code will read at each call. Freezing leaves None."""
-    return list(getattr(current_context(), "params_flat", None) or ())
+    context = current_context()
+    return [] if context is None else list(context.params_flat or ())

@@ -16,9 +16,9 @@ from .._dynamo.examples import example_of
 from .._dynamo.frame import Frame
 from .._dynamo.graphs import attribute_of
 from .._dynamo.inputs import GraphInput
+from .._dynamo.layer_copies import tensors_of
 from .._dynamo.modules import caches_parametrizations, has_global_hooks, has_hooks
 from .._graphs.constants import constant_nodes
-from .._rewrite.layer_copies import tensors_of
 from .proof import Arguments, Proof, Prover, Weights
 from .regions import Region
 

@@ -20,9 +20,9 @@ from torch.fx.node import map_aggregate
 
 from .._base import static
 from .._dynamo.examples import example_of
+from .._dynamo.layer_copies import copy_layer, is_setting
 from .._dynamo.running.fakes import NoFastPath, OperatorLog, faking
 from .._dynamo.running.meta_tensors import MetaLog, as_meta, fits_meta
-from .._rewrite.layer_copies import copy_layer, is_setting
 from .regions import Region
 from .replay import Replay, Values, can_replay
 

@@ -14,6 +14,7 @@ from .._analysis.result import Analysis, WalkedFrame
 from .._base.paths import AccessPath
 from .._dynamo.examples import example_of, is_scalar, storages
 from .._dynamo.graphs import Member
+from .._dynamo.layer_copies import copy_layer, tensors_of
 from .._dynamo.modules import module_id
 from .._dynamo.sources import Source
 from .._graphs.effects import Effects
@@ -27,7 +28,6 @@ from .._layers.matching import (
 from .._layers.regions import Region
 from .._problems.problem import Problem
 from .._rewrite.editor import GraphEditor
-from .._rewrite.layer_copies import copy_layer, tensors_of
 from .._rewrite.layout import HeldLayer
 from .decisions import Decisions
 

@@ -14,13 +14,13 @@ from torch import fx, nn
 from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.examples import is_scalar
 from .._dynamo.graphs import is_erased
+from .._dynamo.layer_copies import register_plain_tensors
 from .._dynamo.modules import called_module, keep_fused_kernels
 from .._dynamo.operators import FUSED_ENCODER, is_opaque, qualified_name
 from .._layers.matching import LayerCall
 from .._layers.regions import Region, find_regions
 from .._options import Options
 from .._rewrite.editor import GraphEditor
-from .._rewrite.layer_copies import register_plain_tensors
 from .decisions import Decisions
 from .layer_calls import CallPlanner, PlannedCall, insert_call
 

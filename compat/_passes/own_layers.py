@@ -13,13 +13,13 @@ from torch import nn
 
 from .._analysis.result import Analysis
 from .._dynamo.graphs import Member, attribute_of, is_ddp_part, source_of
+from .._dynamo.layer_copies import copy_layer, tensors_of
 from .._dynamo.modules import has_hooks_inside, layer_key
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import is_from_variable, prefixes
 from .._layers.matching import has_user_code
 from .._options import Options
 from .._rewrite.editor import GraphEditor
-from .._rewrite.layer_copies import copy_layer, tensors_of
 from .._rewrite.layout import HeldLayer
 from .decisions import Decisions
 

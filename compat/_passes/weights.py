@@ -17,11 +17,11 @@ from .._dynamo import guards
 from .._dynamo.examples import example_of, hint
 from .._dynamo.graphs import Member, attribute_of, source_of
 from .._dynamo.inputs import is_marked_dynamic
+from .._dynamo.layer_copies import tensors_of
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Source
 from .._options import Options
 from .._rewrite.editor import GraphEditor
-from .._rewrite.layer_copies import tensors_of
 from .._rewrite.names import member_name
 from .decisions import Decisions
 

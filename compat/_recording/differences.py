@@ -26,8 +26,8 @@ def of_inputs(old: Received, new: Received) -> Iterator[Difference]:
     def is_same(recorded: tuple[str, Input], received: tuple[str, Input]) -> bool:
         (old_name, was), (new_name, now) = recorded, received
         path = spelled_as_in(old.paths, now.path)
-        # A size goes by its symbol where 2.3's name for it is another size's symbol. And up to
-        # version 1.2.0, a newer torch gave other names for keys that are no literals.
+        # A size goes by its symbol where 2.3's name for it is another size's symbol. A stored
+        # recording may have this torch's own name for a key that is no literal.
         has_any_name = was.kind == "size" or path != now.path or "_keys_" in new_name
         is_named_alike = has_any_name or old_name.rstrip("_") == new_name.rstrip("_")
         is_same_path = comparable_path(was.path) == comparable_path(path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import json
-import re
 from collections.abc import Mapping, Sequence
 
 from .._records import Received
@@ -15,8 +14,6 @@ from .file import Recording
 # With these, a failure stays under twenty lines.
 MAX_SENTENCES = 7
 MAX_DIFF_LINES = 6
-_COMPARISONS = [f"operator.{name}" for name in ("lt", "le", "gt", "ge")]
-_INDEX = re.compile(r"_\d+(?=_|$)")
 # For a received graph, by operator: where the user's code first uses it.
 Places = Mapping[Received, Mapping[str, str]]
 
@@ -50,14 +47,6 @@ def _sentence(finding: Finding, places: Places) -> str:
 def _advice(findings: Sequence[Finding], then: str | None, now: str) -> str:
     """Return what has probably changed, the code or torch, and what to do about it."""
     changed = sorted({name for finding in findings for name in _changed_code(finding)})
-    restored = dict.fromkeys(filter(None, map(_newly_restored, findings)))
-    if restored and not changed and not (then or "").startswith("2.3."):
-        source = f"torch {then}" if then else "a torch newer than 2.3"
-        return (
-            f"Since version 1.2.0, compat restores more: {', '.join(restored)}. That is the cause "
-            f"if an earlier version made this recording on {source}. Then record it again, best on "
-            "torch 2.3.1. Otherwise your code, model or options have changed."
-        )
     if then is None:
         return (
             "This older file does not say which torch made it. Verify it on that torch: if it "
@@ -77,42 +66,6 @@ def _advice(findings: Sequence[Finding], then: str | None, now: str) -> str:
         f"The traced code is as it was on torch {then}. Unless the model, inputs or options have "
         "changed, the cause is torch, and a new recording would only hide it."
     )
-
-
-def _newly_restored(finding: Finding) -> str | None:
-    """Return what compat has come to restore in version 1.2.0, if that explains the finding."""
-    (key, _, _), old, new = finding
-    if old is None or new is None:
-        return None
-    if key == "outputs" and sorted(old.outputs or ()) == sorted(new.outputs or ()):
-        return "the order of outputs"
-    has_same_classes = [cls for _, cls in old.layers] == [cls for _, cls in new.layers]
-    if key == "layers" and has_same_classes and _names_by_index(old.layers, new.layers):
-        return "the names of a Sequential's layers"
-    if key == "operator.getitem" and "higher_order.autograd_function_apply" in dict(
-        new.operators or ()
-    ):
-        return "the result of an autograd.Function"
-    if (
-        key in _COMPARISONS
-        and old.operators != new.operators
-        and _comparisons(old) == _comparisons(new)
-    ):
-        return "a number on the left of a comparison"
-    added = {item for _, item in new.inputs} - {item for _, item in old.inputs}
-    if key == "inputs" and added and all(item.path.endswith(".grad") for item in added):
-        return "gradients as inputs"
-    return None
-
-
-def _names_by_index(old: Sequence[tuple[str, str]], new: Sequence[tuple[str, str]]) -> bool:
-    """Tell whether each layer that has another name now has more indices in it."""
-    pairs = [(was, now) for (was, _), (now, _) in zip(old, new, strict=True) if was != now]
-    return all(len(_INDEX.findall(now)) > len(_INDEX.findall(was)) for was, now in pairs)
-
-
-def _comparisons(graph: Received) -> int:
-    return sum(count for name, count in graph.operators or () if name in _COMPARISONS)
 
 
 def _changed_code(finding: Finding) -> list[str]:

@@ -59,11 +59,9 @@ def in_order(graphs: Iterable[Received]) -> list[Received]:
 
 def write(path: Path, recording: Recording) -> None:
     """Replace the file at once, or not at all."""
-    # Format 3 only adds ATen graphs. Without any, the file stays readable for version 1.1.0.
-    version = VERSION if recording.has_aten_graphs else 2
-    header = f'{{\n  "format": "{FORMAT}",\n  "version": {version},\n'
+    header = f'{{\n  "format": "{FORMAT}",\n  "version": {VERSION},\n'
     header += f'  "torch": {json.dumps(recording.torch)},\n'
-    body = ",\n".join(_format(graph, version) for graph in in_order(recording.graphs))
+    body = ",\n".join(map(_format, in_order(recording.graphs)))
     data = f'{header}  "graphs": [\n{body}\n  ]\n}}\n'.encode()
     if len(data) > MAX_BYTES:
         raise RecordingError(
@@ -91,10 +89,10 @@ def write(path: Path, recording: Recording) -> None:
             scratch.unlink()
 
 
-def _format(graph: Received, version: int) -> str:
+def _format(graph: Received) -> str:
     """Return a graph as JSON with one line for each item, so that a change is a small diff."""
     lines = []
-    for field in (field for field in FIELDS if field.since <= version):
+    for field in FIELDS:
         value = field.write(getattr(graph, field.name))
         text = json.dumps(value, ensure_ascii=False)
         if isinstance(value, list) and value:

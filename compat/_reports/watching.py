@@ -15,12 +15,12 @@ from .._base.code import Code
 from .._base.function import TracedFunction
 from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
+from .._dynamo.layer_copies import tensors_of
 from .._dynamo.reset import reset_dynamo
 from .._problems.faults import as_problem
 from .._problems.problem import Problem
 from .._records import Received
 from .._rewrite.editor import TRANSLATED, ModelState
-from .._rewrite.layer_copies import tensors_of
 from .._rewrite.layout import Layout
 from ..errors import CompatError
 from . import describing

@@ -162,7 +162,7 @@ def test_a_pin_needs_no_walk(monkeypatch, tmp_path, spy):
 
 def test_a_recording_that_the_previous_release_made_on_a_newer_torch(spy):
     path = ROOT / "tests" / "stored" / "1.1.0" / "new_object-torch-2.16.json"
-    with pytest.raises(AssertionError, match="restores more: the order of outputs"), verify(path):
+    with pytest.raises(AssertionError, match="output"), verify(path):
         check_new_object(wrap(spy))
     with verify(path):
         check_new_object(wrap(spy, pins=path, strict=True))

@@ -13,6 +13,7 @@ from torch import fx
 from ..._base.code import Code
 from ..graphs import output_node, outputs_of
 from ..inputs import placeholders
+from ..release import since
 from ..tracing import current_context
 from .graphs import Table, is_symbolic
 
@@ -79,10 +80,10 @@ def has_checkpoints(joint: fx.GraphModule) -> bool:
 
 def convert_numeric_tags(joint: fx.GraphModule) -> None:
     """Turn 2.3's numbers in `meta["recompute"]` into the policies that this torch expects."""
-    policy = getattr(torch.utils.checkpoint, "CheckpointPolicy", None)
-    for node in joint.graph.nodes if policy else ():
+    for node in joint.graph.nodes if since(5) else ():
         if isinstance(tag := node.meta.get("recompute"), int):
-            node.meta["recompute"] = policy.PREFER_RECOMPUTE if tag else policy.MUST_SAVE  # type: ignore[union-attr]
+            policy = torch.utils.checkpoint.CheckpointPolicy
+            node.meta["recompute"] = policy.PREFER_RECOMPUTE if tag else policy.MUST_SAVE
             node.meta.setdefault("ac_graph_id", tag)
 
 
@@ -171,5 +172,6 @@ def split_joint(
 
 def turn_off_donated_buffers() -> None:
     """Turn off donated buffers, so that the backward pass works with `retain_graph=True`."""
-    metadata = getattr(current_context(), "fw_metadata", None)
-    (getattr(metadata, "bw_donated_idxs", None) or []).clear()
+    context = current_context()
+    if since(5) and context is not None and context.fw_metadata is not None:
+        (context.fw_metadata.bw_donated_idxs or []).clear()

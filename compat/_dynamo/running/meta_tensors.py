@@ -37,9 +37,11 @@ def _geometry(value: object) -> object:
 
 def as_meta(value: Any) -> Any:
     """Return the value with each tensor replaced by a new meta tensor like it."""
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return type(value)(map(as_meta, value)) if isinstance(value, (tuple, list)) else value
+
+    def like(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    return torch.utils._pytree.tree_map_only(torch.Tensor, like, value)
 
 
 def fits_meta(example: object) -> bool:

@@ -25,6 +25,7 @@ from ..examples import example_of
 from ..exceptions import is_ours
 from ..frame import STUB_NAME, Frame
 from ..inputs import placeholders
+from ..release import since
 from ..tracing import forget_tensors
 from .saved_inputs import SavedInputs, SymbolReader
 from .shared_state import SavedStreams, count_streams, leave_call_uncounted
@@ -58,8 +59,8 @@ class TraceSettings:
         self.backend_name = getattr(frame.output.compiler_fn, "__name__", "<unknown compiler_fn>")
         self.globals, self.variable_names = frame.globals, tuple(frame.locals)
         self.is_fullgraph = frame.output.root_tx.one_graph
-        self.allows_in_graph = getattr(frame.output, "has_user_defined_allowed_in_graph", False)
-        self.traced_code = list(getattr(frame.output.tracing_context, "traced_code", ()))
+        self.allows_in_graph = since(4) and frame.output.has_user_defined_allowed_in_graph
+        self.traced_code = list(frame.output.tracing_context.traced_code) if since(8) else []
         self.stream_count = count_streams(frame.output)
 
 
@@ -138,7 +139,8 @@ class Stub:
             torch._guards.TracingContext.get(),
         )
         output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
-        getattr(context, "traced_code", [])[:] = self._settings.traced_code
+        if since(8):
+            context.traced_code[:] = self._settings.traced_code
         guard_count = _count_guards(context)
         try:
             with state.lent_to(output, self._settings.stream_count):
@@ -249,7 +251,7 @@ def _with_full_guards(function: Code) -> Code:
     That stance forbids new traces, and a further model needs none from the bare backend.
     """
     eval_frame = torch._dynamo.eval_frame
-    if not getattr(getattr(eval_frame, "_stance", None), "skip_guard_eval_unsafe", False):
+    if not since(6) or not eval_frame._stance.skip_guard_eval_unsafe:
         return function
     set_flag = eval_frame.set_skip_guard_eval_unsafe
 
@@ -263,7 +265,4 @@ def _with_full_guards(function: Code) -> Code:
 
 def follows_a_stance() -> bool:
     """Tell whether the user has restricted compiling with `torch.compiler.set_stance`."""
-    return (
-        getattr(getattr(torch._dynamo.eval_frame, "_stance", None), "stance", "default")
-        != "default"
-    )
+    return since(6) and torch._dynamo.eval_frame._stance.stance != "default"

@@ -23,6 +23,8 @@ from typing import Any
 
 import torch
 
+from ..release import since
+
 # Dynamo's tables of streams are dictionaries by index up to torch 2.14, and then lists.
 _Table = dict[int, object] | list[object]
 
@@ -32,12 +34,12 @@ def compile_lock() -> contextlib.AbstractContextManager[object]:
     return torch._dynamo.convert_frame.compile_lock
 
 
-def leave_call_uncounted(context: object) -> None:
+def leave_call_uncounted(context: Any) -> None:
     """Keep a call in this context of Dynamo's from counting as a new compiled call.
 
     Dynamo takes a module for the work of the running call if no call has been counted since.
     """
-    hooks: list[Callable[..., object]] = getattr(context, "enter_exit_hooks", [])
+    hooks: list[Callable[..., object]] = context.enter_exit_hooks
     hooks[:] = [hook for hook in hooks if hook.__name__ != "call_on_enter"]
 
 
@@ -47,26 +49,30 @@ def count_traced_operators() -> int:
     return counts.get("ProxyTorchDispatchMode.__torch_dispatch__", 0)
 
 
-def count_streams(output: object) -> int:
+def count_streams(output: Any) -> int:
     """Return how many streams and events the trace under way has given an index."""
-    if hasattr(output, "user_objects"):
+    if since(16):
         return len(output.user_objects.weakrefs)
     return len(_stream_constructors())
 
 
 def _stream_constructors() -> _Table:
     """Return the table by whose length torch 2.10 to 2.15 choose the next stream's index."""
-    module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
-    return getattr(module, "index_to_bytecode_constructor", {})
+    if since(10) and not since(16):
+        table: _Table = torch._dynamo.graph_bytecode_inputs.index_to_bytecode_constructor
+        return table
+    return {}
 
 
 class SavedStreams:
     """The streams and events of the running call, which from torch 2.10 a nested call forgets."""
 
     def __init__(self) -> None:
-        module = getattr(torch._dynamo, "graph_bytecode_inputs", None)
-        self._table: Any = getattr(module, "index_to_external_object_weakref", [])
-        self._kept: list[object] = getattr(module, "keep_alive", [])
+        self._table: Any = []
+        self._kept: list[object] = []
+        if since(10):
+            module = torch._dynamo.graph_bytecode_inputs
+            self._table, self._kept = module.index_to_external_object_weakref, module.keep_alive
         self._saved = copy.copy(self._table), list(self._kept)
 
     def restore(self) -> None:
@@ -77,7 +83,7 @@ class SavedStreams:
             self._kept[:] = kept
 
     @contextlib.contextmanager
-    def lent_to(self, output: object, traced_count: int) -> Iterator[None]:
+    def lent_to(self, output: Any, traced_count: int) -> Iterator[None]:
         """Give a stub's compilation the streams and events that the original trace had.
 
         Its backend may run the graph. It may also add events, as AOTAutograd does between the
@@ -85,7 +91,7 @@ class SavedStreams:
         because only the traced function's code creates them for each call.
         """
         self.restore()
-        if hasattr(output, "user_objects"):
+        if since(16):
             output.user_objects.weakrefs[:] = self._saved[0][:traced_count]
         constructors = _stream_constructors()
         own_constructors = copy.copy(constructors)
