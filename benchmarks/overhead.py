@@ -89,6 +89,17 @@ def call_cost(make, args, calls, decorate=wrap_idle, between=None):
     return ratio_of_calls(compiled, args, calls)
 
 
+def running_cost(backend):
+    """A call of 100 tiny layers that really run: under the defaults, over `watch_weights=False`."""
+    torch.compiler.reset()
+    shared = Stack(100)
+    backends = wrap_idle(backend), wrap(backend)
+    with torch.no_grad():
+        return ratio_of_calls(
+            [torch.compile(twin(shared), backend=b) for b in backends], tensors(1), 5
+        )
+
+
 def register_a_hook():
     torch.ones(1, requires_grad=True).register_hook(print)
 
@@ -197,8 +208,12 @@ CASES = {
     "call, 200 weights, control (µs)": lambda: call_cost(
         lambda: Stack(100), tensors(1), 20, decorate=lambda backend: backend
     ),
-    "call, 200 watched weights (µs)": lambda: call_cost(
+    "call, 200 copied weights (µs)": lambda: torch.no_grad()(call_cost)(
         lambda: Stack(100), tensors(1), 20, decorate=wrap
+    ),
+    "call, 100 layers that run (µs)": lambda: running_cost(lambda gm, _: gm.forward),
+    "call, 100 layers interpreted (µs)": lambda: running_cost(
+        lambda gm, _: lambda *args: torch.fx.Interpreter(gm).run(*args)
     ),
     "further model, 2 weights (µs)": lambda: further_model_cost(1, 200),
     "further model, dynamic (µs)": lambda: further_model_cost(1, 200, dynamic=True),

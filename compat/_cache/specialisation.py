@@ -12,7 +12,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -190,7 +190,7 @@ class Specialisation:
         """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
         saved = [(weight.data, weight.data.clone()) for weight in self.weights]
         try:
-            results = self.first_code()(args)
+            results: Any = self.first_code()(args)
             return fx.node.map_aggregate(results, lambda r: r.clone() if torch.is_tensor(r) else r)
         finally:
             for weight, values in saved:

@@ -208,7 +208,9 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
 
     results = ", ".join(map(variable, sources))
     guards = torch._dynamo.guards
-    scope: dict[str, Any] = dict(guards._get_closure_vars() if since(6) else guards.CLOSURE_VARS)
+    scope: dict[str, Any] = dict(
+        guards._get_closure_vars() if since(6) else vars(guards)["CLOSURE_VARS"]
+    )
     return generate("\n    ".join([*lines, f"return [{results}]"]), scope)
 
 

@@ -96,6 +96,6 @@ def _permuted(names: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...]:
 
 
 def _is_computed_tensor(output: fx.Node) -> bool:
-    """Tell whether the output is a computed tensor, and not a wrapped Python number."""
+    """Tell whether the output is a computed tensor, and no wrapped number (pytorch#131561)."""
     is_computed = output.op.startswith("call") and output.target is not torch.scalar_tensor
     return is_computed and isinstance(example_of(output), torch.Tensor)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from types import CodeType
+from typing import Any
 
 import torch
 from torch import fx
@@ -37,7 +38,7 @@ class RestoredInputs:
         """Return the example inputs for the traced call, for which Dynamo has `given` its own."""
         examples = []
         for restored, stand_in in zip(inputs, self.stand_ins, strict=True):
-            example = restored.value
+            example: Any = restored.value
             if restored.role == "tensor":
                 example = stand_in(given) if self._aliases_written_input else example.detach()
                 give_symbols(example, restored.value)

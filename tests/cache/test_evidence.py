@@ -209,3 +209,14 @@ def test_the_graph_module_copies_and_exports_as_a_plain_one(spy):
     (gm,) = spy.graphs
     assert {type(part._parameters) for part in copy.deepcopy(gm).children()} == {dict}
     assert_close(torch.export.export(gm, (X,), strict=True).module()(X)[0], net(X))
+
+
+@pytest.mark.parametrize("layer", [0, 9, 19])
+def test_one_replaced_weight_among_many_is_noticed(layer):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(20)))
+    compiled = torch.compile(model, backend=wrap(COPIERS["at once"], watch_weights=False))
+    with torch.no_grad():
+        for _ in range(4):
+            compiled(x := torch.ones(2))
+        model[layer].bias = nn.Parameter(torch.full((2,), 1e9))
+        torch.testing.assert_close(compiled(x), model(x))

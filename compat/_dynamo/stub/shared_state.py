@@ -9,7 +9,7 @@
 - torch's next id for a hook is only read. Another thread's hook just causes a second look.
 - torch's count of traced operators is only read. Another thread's trace can at most cause a
   compilation for each size.
-- The random generators are put back to repeat a call, for a backend that has copied the weights.
+- The random generators are put back to repeat a call whose code has used stale copies of weights.
   Threads that draw from one generator never had a fixed order of draws.
 - `gc.callbacks` gets one callback, which runs while the collector holds the interpreter lock.
 """
@@ -59,7 +59,8 @@ def count_streams(output: Any) -> int:
 def _stream_constructors() -> _Table:
     """Return the table by whose length torch 2.10 to 2.15 choose the next stream's index."""
     if since(10) and not since(16):
-        table: _Table = torch._dynamo.graph_bytecode_inputs.index_to_bytecode_constructor
+        module: Any = torch._dynamo.graph_bytecode_inputs
+        table: _Table = module.index_to_bytecode_constructor
         return table
     return {}
 

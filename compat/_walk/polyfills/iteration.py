@@ -134,10 +134,11 @@ def _keys(walk: Walk, key: Value, items: list[Value]) -> list[Any]:
     """Return what a `key=` function gives for each item, as values that Python can compare."""
     if isinstance(key, Bound) and key.function is _COMPARED:
         compare = key.args[0]
-        rank = functools.cmp_to_key(
-            lambda a, b: rules.as_constant(walk, walk.call(compare, [a, b]))
-        )
-        return list(map(rank, items))
+
+        def sign(left: Value, right: Value) -> Any:
+            return rules.as_constant(walk, walk.call(compare, [left, right]))
+
+        return list(map(functools.cmp_to_key(sign), items))
     keys: list[Any] = rules.as_constant(
         walk, list(items if key is None else _map(walk, key, items))
     )

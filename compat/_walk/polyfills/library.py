@@ -119,7 +119,7 @@ def _method_caller(walk: Walk, name: Value, /, *args: Value, **kwargs: Value) ->
 def _count_elements(walk: Walk, counter: Value, iterable: Value) -> None:
     counts = protocols.content(counter)
     for item in rules.as_constant(walk, protocols.unpack(walk, iterable)):
-        counts[item] = rules.operand(walk, counts.get(item, 0)) + 1
+        counts[item] = rules.as_constant(walk, counts.get(item, 0)) + 1
 
 
 @builtin(copy.copy)
