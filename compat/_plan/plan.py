@@ -153,7 +153,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
 
 
 def _in_order_of_applying(rewrites: Sequence[Rewrite]) -> tuple[Rewrite, ...]:
-    sorter = graphlib.TopologicalSorter[str]()
+    sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for name, _, before in PASSES:
         for later in before:
             sorter.add(later, name)
