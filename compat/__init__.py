@@ -13,7 +13,7 @@ from typing import Any
 from ._reports.report import Report
 
 __all__ = ["Report", "explain", "redirect_imports", "watch"]
-__version__ = "1.3.0"
+__version__ = "1.4.0"
 
 
 @contextlib.contextmanager

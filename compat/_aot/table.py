@@ -1,4 +1,4 @@
-"""Every translation that `compat.aot` makes. The table in docs/aten.md is checked against this."""
+"""Every translation that `compat.aot` makes. docs/translations.md is checked against it."""
 
 from __future__ import annotations
 

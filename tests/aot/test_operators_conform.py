@@ -8,11 +8,14 @@ from support import TORCH
 # The entries of docs/differences.md#aten-graphs, with the levels at which some release differs.
 ALL = {"backward", "operators", "work"}
 KNOWN = {
+    "attention_3d": ALL,
     "attention_biased": ALL,
-    "attention_masked": {"work"},
+    "attention_masked": ALL,
+    "attention_narrow": ALL,
     "bicubic": ALL,
     "binary": {"backward", "work"},
     "blends": {"operators", "work"},
+    "decoder": {"operators", "work"},
     "divergences": {"work"},
     "factories": {"work"},
     "group_norm": {"work"},

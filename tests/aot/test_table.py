@@ -87,8 +87,8 @@ def as_markdown(row):
 
 
 def test_the_manual_has_the_same_table():
-    page = (ROOT / "docs" / "aten.md").read_text("utf-8")
-    section = page.partition("## What is translated")[2].partition("\n## ")[0]
+    page = (ROOT / "docs" / "translations.md").read_text("utf-8")
+    section = page.partition("## ATen operators")[2].partition("\n## ")[0]
     listed = re.findall(r"^\|.*", section, re.M)[2:]
     assert listed == list(map(as_markdown, table.TRANSLATIONS))
 

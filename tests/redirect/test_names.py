@@ -1,8 +1,8 @@
 """`redirect_imports` changes what one package imports, and nothing else."""
 
 import builtins
+import collections
 import importlib
-import itertools
 import logging
 import math
 import pkgutil
@@ -160,15 +160,23 @@ with torch._subclasses.FakeTensorMode(), maybe_disable_fake_tensor_mode():
     assert load(package(source)).found == (1, 3, True, "ExportedProgram")
 
 
-def as_markdown(name, row):
-    return f"| `{name}` | {f'`{row.target}`' if row.target else f'Gone: {row.advice}'} |"
+def as_markdown():
+    """Return the table's rows, with one for all names that have gone the same way."""
+    groups = collections.defaultdict(list)
+    for name, row in names.ROWS.items():
+        module, _, last = name.rpartition(".")
+        fate = f"`{row.target.removesuffix(f'.{last}')}`" if row.target else f"Gone: {row.advice}"
+        groups[
+            module, fate.replace("`compat._dynamo.hints`", "compat, with the old meaning")
+        ].append(last)
+    return [f"| `{old}` | `{'`, `'.join(lasts)}` | {new} |" for (old, new), lasts in groups.items()]
 
 
 def test_the_manual_has_the_same_table():
     listed = re.findall(
-        r"^\| `(?:func)?torch\..*", (ROOT / "docs/vendors.md").read_text("utf-8"), re.M
+        r"^\| `(?:func)?torch[.`].*", (ROOT / "docs/vendors.md").read_text("utf-8"), re.M
     )
-    assert listed == list(itertools.starmap(as_markdown, names.ROWS.items()))
+    assert listed == as_markdown()
 
 
 @since(4)

@@ -35,12 +35,11 @@ KNOWN = [
     ("realistic/clip_gradients", 6, 99, "body outputs"),
     ("realistic/multi_task_loss", 7, 99, "body"),
     ("realistic/runge_kutta", 7, 99, "body"),
-    ("architectures/dice_loss", 10, 99, EVERY_LEVEL),
     ("architectures/prior", 4, 99, EVERY_LEVEL),
     ("architectures/seg_resnet", 4, 99, EVERY_LEVEL),
 ]
 # These say so when they differ.
-WARN = {"layers/recurrent_cells", "architectures/dice_loss"}
+WARN = {"layers/recurrent_cells"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
 QUICK = {"functions", "modules", "idioms", "effects", "ordinary"}
 PROGRAMS = [
