@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
@@ -44,8 +45,11 @@ class ModelFinder:
     def __init__(self, layout: Layout, locate: Locator, code: CodeType, traced: ModelState) -> None:
         self._layout = layout
         self._integers = {name for name, value in traced.numbers.items() if type(value) is int}
-        # On torch 2.4 a trace serves one model, which Dynamo's graph keeps alive in any case.
-        self._only_model = traced if RELEASE.keeps_weights else None
+        # On torch 2.4 a trace serves one model, whose weights Dynamo's graph keeps in any case.
+        self._only_model: ModelState | None = None
+        if RELEASE.keeps_weights:
+            layers_alive = weakref.WeakValueDictionary(traced.layers)
+            self._only_model = ModelState(traced.weights, {}, layers_alive)
         self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
         layers = {key: layer.source for key, layer in layout.layers.items()}
         parts: list[tuple[Part, Source]] = [*layout.held_weights.items(), *layers.items()]
@@ -94,7 +98,9 @@ class ModelFinder:
         except NOT_FOUND as error:
             if self._only_model:
                 traced = self._only_model
-                return Model(ModelState({**traced.weights, **weights}, numbers, traced.layers))
+                return Model(
+                    ModelState({**traced.weights, **weights}, numbers, dict(traced.layers))
+                )
             if layout.attributes:
                 raise CompatError(UNKNOWN_WEIGHTS) from error
             return Model(ModelState(weights, numbers))

@@ -95,7 +95,8 @@ class Policy:
         owners = {id(owner): owner for owner in model.owners.values()}
         temporary = {key for key, owner in owners.items() if is_temporary(owner)}
         for part, owner in model.owners.items():
-            if id(owner) in temporary and part not in layout.attributes:
+            is_dynamos = part in layout.attributes or (layout.attributes and part in layout.layers)
+            if id(owner) in temporary and not is_dynamos:
                 verdict.inputs.add(part)  # torch 2.3 passed these too.
         for name, obstacle in self._findings.lost.items():
             if self._backend.options.reads_graph and name in layout.weights:

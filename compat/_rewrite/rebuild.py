@@ -36,8 +36,11 @@ class RewriteFailed(Exception):
     """The rewrite with this name has raised `error`."""
 
     def __init__(self, name: str, error: Exception) -> None:
-        super().__init__(f"{type(error).__name__}: {error}")
+        super().__init__(name, error)
         self.name, self.error = name, error
+
+    def __str__(self) -> str:
+        return f"{type(self.error).__name__}: {self.error}"
 
 
 @contextlib.contextmanager

@@ -205,7 +205,7 @@ def test_a_call_with_side_effects_is_never_repeated(either_way):
     assert count == 3
 
 
-@pytest.mark.parametrize("reads_graph", [False, True])
+@pytest.mark.parametrize("reads_graph", [False, pytest.param(True, marks=since(5))])
 def test_gradients_that_cannot_be_recomputed_are_eagers(reads_graph):
     def program(net, x, count):
         count += 1

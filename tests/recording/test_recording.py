@@ -20,7 +20,7 @@ from compat.testing import record, verify
 
 # Written on torch 2.3.1 by `record` around `session(wrap(Spy()))`. They must stay readable.
 STORED = ROOT / "tests" / "recordings" / "format-1.json"
-STORED_NOW = ROOT / "tests" / "recordings" / "format-2.json"
+STORED_2 = ROOT / "tests" / "recordings" / "format-2.json"
 
 
 class Net(nn.Module):
@@ -64,7 +64,7 @@ def path(tmp_path):
     return tmp_path / "new folder" / "recording.json"
 
 
-@pytest.mark.parametrize("stored", [STORED, STORED_NOW], ids=lambda path: path.stem)
+@pytest.mark.parametrize("stored", [STORED, STORED_2], ids=lambda path: path.stem)
 def test_the_references_recording_holds_on_this_torch(spy, stored):
     with verify(stored):
         session(wrap(spy))
@@ -73,7 +73,8 @@ def test_the_references_recording_holds_on_this_torch(spy, stored):
 def test_this_torch_writes_the_same_bytes(path, spy):
     with record(path):
         session(wrap(spy))
-    assert without_version(path.read_bytes()) == without_version(STORED_NOW.read_bytes())
+    written = ROOT / "tests" / "recordings" / "format-3-dynamo.json"
+    assert without_version(path.read_bytes()) == without_version(written.read_bytes())
     assert os.listdir(path.parent) == [path.name]
 
 

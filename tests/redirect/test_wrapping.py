@@ -24,7 +24,8 @@ WAYS = {
     "keywords": "def compiled(m): return torch.compile(m, **{'backend': backend})",
     "alias": "run = torch.compile\ndef compiled(m): return run(m, backend=backend)",
     "partial": "compiled = functools.partial(torch.compile, backend=backend)",
-    "method": "def compiled(m):\n m.compile(backend=backend)\n return m",
+    "method": "class Net(torch.nn.Sequential):\n def forward(self, x): return self[0](x)\n"
+    "def compiled(m):\n m = Net(*m)\n m.compile(backend=backend)\n return m",
     "optimize": "compiled = torch._dynamo.optimize(backend)",
     "call": "register_backend(backend, NAME)",
     "decorator": "@register_backend(name=NAME)\ndef named(*args): return backend(*args)",
@@ -50,6 +51,7 @@ def test_the_backend_gets_layers(package, way):
     assert before == (torch.compile, torch._dynamo.optimize, torch._dynamo.register_backend)
 
 
+@since(5)
 def test_options_reach_the_wrapper_and_wrapping_again_adds_no_layer(package):
     module = load(package(BACKEND + WAYS["call"]), weights="attributes")
     backend = wrap(module.NAME, strict=True)

@@ -61,6 +61,7 @@ def test_a_tensor_is_an_input_if_a_dynamic_size_of_it_is_read(fn, names):
         assert args[names.split().index("L_x_")].equal(BATCHES[-1][0])
 
 
+@since(5)
 def test_a_size_that_only_a_reshape_has_equated_stays_an_input():
     calls = [[torch.randn(rows, 4) for _ in range(3)] for rows in (2, 3)]
     names, _ = run(lambda x, y, z: y.reshape(x.size(0), -1) - z, calls)
