@@ -35,6 +35,7 @@ KNOWN = [
     ("realistic/clip_gradients", 6, 99, "body outputs"),
     ("realistic/multi_task_loss", 7, 99, "body"),
     ("realistic/runge_kutta", 7, 99, "body"),
+    ("architectures/dice_loss", 10, 99, "order inputs outputs names body"),
     ("architectures/prior", 4, 99, EVERY_LEVEL),
     ("architectures/seg_resnet", 4, 99, EVERY_LEVEL),
 ]
