@@ -26,6 +26,12 @@ ORDERS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_order_is_certain(name, spy):
     program, args = PROGRAMS[name], tensors(3, 4)
+    if TORCH < (2, 16):
+        try:
+            torch.compile(program, backend="eager")(*args)
+        except (AssertionError, RuntimeError):
+            pytest.skip("Dynamo itself fails at this")
+        torch.compiler.reset()
     torch.testing.assert_close(
         torch.compile(program, backend=wrap(spy, strict=True))(*args), program(*args)
     )
