@@ -37,11 +37,9 @@ def _geometry(value: object) -> object:
 
 def as_meta(value: Any) -> Any:
     """Return the value with each tensor replaced by a new meta tensor like it."""
-
-    def like(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    return torch.utils._pytree.tree_map_only(torch.Tensor, like, value)
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.utils._pytree.tree_map_only(torch.Tensor, as_meta, value)
 
 
 def fits_meta(example: object) -> bool:
