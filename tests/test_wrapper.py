@@ -417,6 +417,12 @@ def test_a_wrapper_that_the_second_release_pickled_still_works():
     check(reordered, wrap(backend, accept="missing-input"), *tensors(3), dynamic=True)
 
 
+def test_a_wrapper_that_the_fourth_release_pickled_still_works():
+    backend = pickle.loads((ROOT / "tests" / "stored" / "1.3.0" / "wrapper.pickle").read_bytes())
+    assert backend == wrap("eager", watch_weights=False, accept="no-backend")
+    check(reordered, backend, *tensors(3))
+
+
 def test_a_wrapper_that_the_third_release_pickled_still_works():
     backend = pickle.loads((ROOT / "tests" / "stored" / "1.2.0" / "wrapper.pickle").read_bytes())
     pins = ROOT / "tests" / "recordings" / "format-3.json"

@@ -1,6 +1,6 @@
 """`stored.py save|load FOLDER`: compiled code that one release saves and another loads.
 
-The files in tests/stored were saved by dynamo-compat 1.0.0 and 1.1.0. Never save them again.
+The files in tests/stored were saved by earlier releases. Never save them again.
 """
 
 import sys

@@ -59,7 +59,9 @@ def test_aot_compile(tmp_path):
     assert saving.splitlines()[-1] == loading.strip() == "right"
 
 
-@pytest.mark.parametrize("folder", [STORED, STORED / "1.1.0"], ids=["1.0.0", "1.1.0"])
+@pytest.mark.parametrize(
+    "folder", [STORED, STORED / "1.1.0", STORED / "1.3.0"], ids=["1.0.0", "1.1.0", "1.3.0"]
+)
 def test_code_that_an_earlier_release_saved_still_runs(folder):
     if not (folder / f"aot-compile-torch-2.{TORCH[1]}.bin").exists():
         pytest.skip("that release saved no code on this torch")
