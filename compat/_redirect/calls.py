@@ -14,7 +14,7 @@ from typing import Any
 import wrapt
 
 from .._base.code import Code
-from .names import DROPPED_KEYWORDS, is_dropped
+from .names import DROPPED_KEYWORDS, REPLACED, is_dropped
 from .packages import Package, package_of
 
 
@@ -31,7 +31,21 @@ def adapted(package: Package, callee: Any) -> Any:
         return functools.partial(_register, package, callee)
     if callee is aot.core_aten_decompositions:
         return _core_table_for_export
+    if any(callee is getattr(aot, name) for name in REPLACED):
+        return functools.partial(_call_compats_or_torchs, package, callee)
     return callee
+
+
+def _call_compats_or_torchs(package: Package, function: Code, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of `compat.aot`, or torch's own if the arguments are a later release's."""
+    from .._dynamo.aten.aot_autograd import torch_function
+
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        package.note(f"keeps torch's {function.__name__} for a call, since compat's {error}")
+        function = torch_function(function.__name__)
+    return function(*args, **kwargs)
 
 
 def with_old_keywords(callee: Any) -> Any:

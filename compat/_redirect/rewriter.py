@@ -132,6 +132,8 @@ class _Rewriter(ast.NodeTransformer):
         keywords = {keyword.arg for keyword in node.keywords}
         is_adapted = self._is_adapted(node.func)
         is_adapted |= last_name(node.func) == "compile" and "backend" in keywords  # A module's.
+        rows = (self._rows.get(name) for name in self._imports.names_of(node.func))
+        is_adapted |= bool(keywords) and any(row and row.always for row in rows)
         is_partial = last_name(node.func) == "partial" and any(map(self._is_adapted, node.args[:1]))
         constructs = last_name(node.func) == "__init__" or last_name(node.func)[:1].isupper()
         self.generic_visit(node)

@@ -1,10 +1,12 @@
 """Import timm 1.0.7, diffusers, MONAI and kornia on every torch, at the versions in tox.ini."""
 
-import importlib
+import importlib.util
 import sys
 import types
 
 import torch
+
+import compat
 
 
 class Absent(types.ModuleType):
@@ -27,8 +29,8 @@ def _import_timm():
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, sys.modules[name])
-    if not hasattr(torch.jit, "interface"):  # timm decorates a class with it, and 2.16 has none.
-        torch.jit.interface = lambda cls: cls
+    if not hasattr(torch.jit, "interface") and importlib.util.find_spec("timm"):
+        compat.redirect_imports("timm")
     try:
         return importlib.import_module("timm")
     finally:

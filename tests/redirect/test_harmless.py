@@ -199,3 +199,33 @@ def test_the_core_table_lowers_an_exported_program_and_gives_2_3s_graphs(package
     torch.testing.assert_close(program.module()(x), model(x))
     codes = [aot.make_fx(model, t)(x).code for t in (table, aot.core_aten_decompositions())]
     assert codes[0] == codes[1]
+
+
+@since(16)
+def test_a_keyword_of_a_later_release_reaches_torchs_own_function(package):
+    source = """
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+    gm = make_fx(lambda x: x + 1, record_stack_traces=True)(torch.ones(1))
+    """
+    assert load(package(source)).gm(torch.ones(1)) == 2
+
+
+def test_names_are_redirected_wherever_an_expression_may_stand(package):
+    source = '''
+    """The docstring."""
+    from __future__ import annotations
+    import dataclasses, typing, torch._export
+    @dataclasses.dataclass
+    class Holder:
+        program: torch._export.ExportedProgram | None = None
+        __text = f"{torch._export.ExportedProgram.__name__!r}"
+    @torch.jit.script
+    def double(x): return x * 2
+    async def later(): return [torch.jit.trace for _ in range(1)]
+    hint = typing.get_type_hints(Holder)["program"]
+    '''
+    module = load(package(source))
+    assert (module.__doc__, module.Holder._Holder__text) == ("The docstring.", "'ExportedProgram'")
+    assert module.hint == torch.export.ExportedProgram | None
+    assert isinstance(module.double, torch.jit.ScriptFunction)
