@@ -29,8 +29,6 @@ def _import_timm():
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, sys.modules[name])
-    if not hasattr(torch.jit, "interface") and importlib.util.find_spec("timm"):
-        compat.redirect_imports("timm")
     try:
         return importlib.import_module("timm")
     finally:
@@ -38,5 +36,7 @@ def _import_timm():
             del sys.modules[name]
 
 
+if not hasattr(torch.jit, "interface"):  # These decorate classes with it.
+    compat.redirect_imports(*filter(importlib.util.find_spec, ("timm", "monai")))
 timm = _import_timm()
 diffusers, kornia, monai = map(importlib.import_module, ("diffusers", "kornia", "monai"))
