@@ -91,19 +91,15 @@ class ModelFinder:
         numbers = {n: value if n in self._integers else value.item() for n, value in given.items()}
         try:
             scopes = self._slow_frames.call_with_variables(lambda local, glob: (dict(local), glob))
+        except LookupError as error:
+            return self._model_out_of_reach(weights, numbers, error)
+        try:
             layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
             found = map(_as_owner, self._follow_owners(*scopes))
             owners = dict(zip(self._owner_sources, found, strict=True))
             weights.update(zip(layout.attributes, self._follow_attributes(*scopes), strict=True))
         except NOT_FOUND as error:
-            if self._only_model:
-                traced = self._only_model
-                return Model(
-                    ModelState({**traced.weights, **weights}, numbers, dict(traced.layers))
-                )
-            if layout.attributes:
-                raise CompatError(UNKNOWN_WEIGHTS) from error
-            return Model(ModelState(weights, numbers))
+            return self._model_out_of_reach(weights, numbers, error)
         is_global = modules.has_global_hooks()
         hooked_layers = {
             key: layer
@@ -114,6 +110,16 @@ class ModelFinder:
         return Model(
             ModelState(weights, numbers, layers), Locator(*scopes), owners, hooked_layers, ids
         )
+
+    def _model_out_of_reach(
+        self, weights: dict[str, Any], numbers: dict[str, Any], error: Exception
+    ) -> Model:
+        """Return what the arguments alone tell of a model that the frame does not lead to."""
+        if traced := self._only_model:
+            return Model(ModelState({**traced.weights, **weights}, numbers, dict(traced.layers)))
+        if self._layout.attributes:
+            raise CompatError(UNKNOWN_WEIGHTS) from error
+        return Model(ModelState(weights, numbers))
 
 
 class _Replicas:
