@@ -48,7 +48,6 @@ def check(targets: Sequence[str], names: Mapping[str, str]) -> int:
             for state, line in _report(files, rows):
                 counts[state] += 1
                 print(line)
-    gc.unfreeze()
     print(
         f"{counts['files']} files on torch {VERSION}: {counts['NOT MENDED']} not mended, "
         f"{counts['redirected']} redirected, {counts['guarded']} guarded by the code, "
