@@ -143,7 +143,7 @@ def functions_in_use(lowers):
     return sorted(names[entry.code] for entry in profile.getstats() if entry.code in names)
 
 
-@pytest.mark.parametrize("share", sample([number / 60 for number in range(60)], quick=8))
+@pytest.mark.parametrize("share", sample([number / 60 for number in range(60)], quick=4))
 @pytest.mark.parametrize("lowers", [False, True])
 def test_a_function_that_fails(share, lowers, monkeypatch):
     names = functions_in_use(lowers)

@@ -67,16 +67,13 @@ def _imported_by(node: ast.Import | ast.ImportFrom) -> Iterator[Use]:
 
 
 def _variables_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> set[str]:
-    """Return the function's parameters and loop variables, which hide an import of their name."""
+    """Return the function's parameters and variables, which hide an import of their name."""
     names = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     statements = () if isinstance(function, ast.Lambda) else list(statements_in(function))
-    imported = {
-        a.asname or a.name
-        for s in statements
-        for a in getattr(s, "names", ())
-        if isinstance(a, ast.alias)
-    }
+    imported = set()
     for statement in statements:
+        if isinstance(statement, (ast.Import, ast.ImportFrom)):
+            imported |= {alias.asname or alias.name for alias in statement.names}
         targets = [*getattr(statement, "targets", ()), getattr(statement, "target", None)]
         for target in filter(None, targets):
             parts = ast.walk(target)

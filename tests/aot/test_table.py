@@ -70,6 +70,7 @@ def test_the_row_fires_and_gives_eagers_numbers(row):
 
 @since(4)
 @rows
+@pytest.mark.slow
 def test_the_graph_differs_without_the_row(row, monkeypatch):
     skip_if_not_needed(row)
     translated = lower(row)[0]

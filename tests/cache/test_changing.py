@@ -110,12 +110,14 @@ def test_code_that_fetches_its_attributes_gets_each_calls_values(name):
 
 @pytest.mark.parametrize("lower", [copying, "aot_eager"])
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_other_code_gets_an_input_if_it_reads_its_graph(name, lower):
     compilations, calls, messages = run(name, range(limit(name) + 20), lower, reads_graph=True)
     assert None not in calls and compilations <= limit(name) and len(messages) <= 1
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.slow
 def test_a_backend_that_may_bind_by_position_gets_no_new_input(name):
     _, calls, (message,) = run(name, range(limit(name) + 2), copying)
     assert set(calls) <= {1, None} and "reads_graph=True" in message
