@@ -13,7 +13,7 @@ import torch
 import xxhash
 from torch import nn
 
-from .._dynamo.running.dispatch import plain_parts, without_modes
+from .._dynamo.running.dispatch import is_transformed, plain_parts, without_modes
 
 # Off the CPU, a tensor is read in blocks of so many rows and columns of 32-bit words.
 _ROWS, _COLUMNS = 1024, 4096
@@ -31,7 +31,7 @@ def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
     unusual: dict[str, torch.Tensor] = {}
     for name, tensor in tensors.items():
         is_plain = type(tensor) in _PLAIN_CLASSES and tensor.layout is torch.strided
-        if is_plain and tensor.is_cpu and not tensor.is_quantized and _is_contiguous(tensor):
+        if is_plain and tensor.is_cpu and not tensor.is_quantized and _is_one_block(tensor):
             address = tensor.data_ptr()
             bits = _xxh3(_memory_at(address, tensor.nbytes, _READ_ONLY)) if address else None
             by_name[name] = address, tensor.shape, tensor.dtype, bits
@@ -43,8 +43,19 @@ def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
     return by_name
 
 
-def _is_contiguous(tensor: torch.Tensor) -> bool:
-    return not tensor.is_nested and tensor.is_contiguous()
+def _is_one_block(tensor: torch.Tensor) -> bool:
+    """Tell whether the elements lie side by side, in memory that the tensor still has."""
+    if tensor.is_nested or not tensor.is_contiguous() or is_transformed(tensor):
+        return False
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes()
+
+
+def _has_its_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether its storage has all the elements. Offloading resizes a storage to nothing."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    end = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps) + 1
+    return not tensor.numel() or end * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def _digests_by_parts(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
@@ -53,8 +64,8 @@ def _digests_by_parts(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
     pending: dict[torch.device, list[tuple[list[object], torch.Tensor]]] = {}
     for name, tensor in tensors.items():
         parts = plain_parts(tensor)
-        if parts is None:  # Its contents cannot be read, so it always counts as changed.
-            by_name[name] = object()
+        if parts is None or not all(map(_has_its_memory, parts)):
+            by_name[name] = object()  # Its contents cannot be read, so it always counts as changed.
             continue
         digest: list[object] = [tensor.dtype, tensor.device]
         by_name[name] = digest

@@ -204,6 +204,27 @@ def test_a_new_view_of_the_same_memory_and_a_sparse_update_are_seen():
     assert [name for name in before if before[name] == after[name]] == []
 
 
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[500:], lambda t: t.view(10, 100).T])
+def test_a_weight_without_its_memory_is_not_read_and_counts_as_changed(view):
+    weights = {"weight": view(torch.randn(1000))}
+    before = digests(weights)
+    weights["weight"].untyped_storage().resize_(0)
+    assert digests(weights) != before
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
+def test_a_weight_inside_a_function_transform_is_digested_by_its_values(transform):
+    found = []
+
+    def digesting(weight):
+        found.append(digests({"weight": weight}))
+        return weight.sum()
+
+    for value in (1.0, 1.0, 2.0):
+        transform(digesting)(torch.full((3, 2), value))
+    assert found[0] == found[1] != found[2]
+
+
 def test_the_graph_module_copies_and_exports_as_a_plain_one(spy):
     check(net := Net(), wrap(spy), X)
     (gm,) = spy.graphs

@@ -62,9 +62,10 @@ def _mode_class() -> Callable[[Handler], TorchDispatchMode]:
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """Run operators on real tensors, unseen by autograd, by any mode and by any subclass's code."""
+    """Run operators on real tensors, unseen by autograd, modes, transforms and subclasses."""
     with (
         torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
         torch.utils._python_dispatch._disable_current_modes(),
         torch.no_grad(),
     ):
@@ -79,7 +80,7 @@ def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
         return None if None in nested else [part for parts in nested for part in parts or ()]
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_transformed(tensor):
         return plain_parts(torch._C._functorch.get_unwrapped(tensor))
     if tensor.is_nested:
         return list(tensor.unbind())
@@ -92,6 +93,11 @@ def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     return [tensor.detach() if tensor.layout is torch.strided else tensor.to_dense()]
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Tell whether it is a wrapper that `vmap`, `grad` or another of `torch.func` has made."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
