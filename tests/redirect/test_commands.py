@@ -1,7 +1,9 @@
 """`python -m compat run` and `python -m compat check`."""
 
+import py_compile
 import re
 import sys
+import zipapp
 
 import pytest
 from support import python, since
@@ -39,11 +41,34 @@ def test_run_redirects_a_program_and_its_children(package, tmp_path, program):
     ]
 
 
+OUTLIVING = """
+import atexit, os, pickle, sys
+class Result: pass
+os.chdir(os.sep)
+print(os.path.exists(__file__), sys.argv, sys.path[0], type(__builtins__), __package__)
+atexit.register(lambda: print(len(pickle.dumps(Result()))))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["app/__main__.py", "app", "app.pyz", "app.pyc", "-m app"])
+def test_run_gives_a_program_what_python_does(package, tmp_path, program):
+    (app := tmp_path / "app").mkdir()
+    (app / "__main__.py").write_text(OUTLIVING)
+    zipapp.create_archive(app, tmp_path / "app.pyz")
+    py_compile.compile(app / "__main__.py", tmp_path / "app.pyc")
+    run = "-m", "compat", "run", "--redirect", package("")
+    plain = python(*program.split(), "last", cwd=tmp_path)
+    assert len(plain.splitlines()) == 2
+    assert python(*run, *program.split(), "last", cwd=tmp_path, path=[tmp_path]) == plain
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["compat", *map(str, arguments)])
         monkeypatch.setattr(sys, "path", list(sys.path))
+        monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
         return main(), "".join(capsys.readouterr())
 
     return call
