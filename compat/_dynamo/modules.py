@@ -143,7 +143,7 @@ def hook_ids(module: nn.Module) -> tuple[int, ...]:
 
 
 def has_global_hooks() -> bool:
-    return any(getattr(nn.modules.module, f"_global{name}", None) for name in HOOK_STORES)
+    return any(getattr(nn.modules.module, f"_global{name}") for name in HOOK_STORES)
 
 
 def has_hooks_inside(layer: nn.Module) -> bool:

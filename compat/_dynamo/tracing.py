@@ -46,7 +46,7 @@ def free_tensors(backend: Any) -> None:
 
     if _is_registered_backend(backend) or getattr(backend, "compiler_name", "") == "inductor":
         output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
-        forget_tensors(output.tracing_context, getattr(output, "_old_fake_mode", output.fake_mode))
+        forget_tensors(output.tracing_context, output._old_fake_mode)
 
 
 def current_context() -> Any:

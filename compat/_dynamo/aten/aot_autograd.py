@@ -91,7 +91,7 @@ def has_later_settings(joint: fx.GraphModule) -> bool:
     """Tell whether the user has asked the partitioner for something that 2.3's could not do."""
     config = torch._functorch.config
     is_set = any(getattr(config, name, off) != off for name, off in _LATER_SETTINGS.items())
-    budget_of = getattr(torch._functorch.partitioners, "_get_memory_budget_annotation", None)
+    budget_of = torch._functorch.partitioners._get_memory_budget_annotation if since(13) else None
     return is_set or any(
         "memory_budget" in node.meta or (budget_of and budget_of(node) is not None)
         for node in joint.graph.nodes
@@ -140,11 +140,17 @@ def describes_outputs(joint: fx.Graph) -> bool:
     return "desc" in output_node(joint).meta
 
 
+def _is_new_value_of_input(description: object) -> bool:
+    return isinstance(
+        description, torch._functorch._aot_autograd.descriptors.InputMutationAOTOutput
+    )
+
+
 def written_inputs(joint: fx.Graph) -> list[fx.Node]:
     """Return the inputs that are overwritten at the end of the forward graph, or just after it."""
     targets = [node.args[0] for node in joint.nodes if is_forward_write(node)]
     outputs = output_node(joint).meta.get("desc") or ()
-    written = list(filter(None, (getattr(output, "mutated_input", None) for output in outputs)))
+    written = [output.mutated_input for output in outputs if _is_new_value_of_input(output)]
     return [
         node
         for node in placeholders(joint)

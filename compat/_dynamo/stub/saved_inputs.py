@@ -125,7 +125,7 @@ def _make_fake(
 
 def _without_example(argument: Any) -> Any:
     """Return a copy of Dynamo's record of an input, without its reference to the real tensor."""
-    if not hasattr(argument, "example_strong_ref"):
+    if argument is None:
         return None
     argument = copy.copy(argument)
     argument._example = argument.example_strong_ref = None

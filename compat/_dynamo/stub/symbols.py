@@ -115,7 +115,7 @@ class SymbolCopier:
         cache = {id(self._env): dict(symbols) if is_dynamic else {}}
         changes: dict[str, Any] = {"shape_env_to_source_to_symbol_cache": cache}
         changes["view_base_context"] = self._base_context(old, old_fake._base, tensor._base)
-        if hasattr(old, "inner_contexts"):
+        if isinstance(old, fx.experimental.symbolic_shapes.SubclassSymbolicContext):
             changes["inner_contexts"] = {
                 name: self.symbolic_context(inner, getattr(old_fake, name), getattr(tensor, name))
                 for name, inner in old.inner_contexts.items()
