@@ -9,6 +9,7 @@ import functools
 import importlib.metadata
 import inspect
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import wrapt
@@ -16,6 +17,7 @@ import wrapt
 from .._base.code import Code
 from .names import DROPPED_KEYWORDS, REPLACED, is_dropped
 from .packages import Package, package_of
+from .sources import is_inside
 
 
 def adapted(package: Package, callee: Any) -> Any:
@@ -96,10 +98,10 @@ def _register(
     return compiler_fn
 
 
-def wrap_entry_points() -> None:
-    """Have Dynamo wrap the backends that the redirected packages' entry points name."""
+def wrap_entry_points(packages: Sequence[str]) -> None:
+    """Have Dynamo wrap the backends that these packages' entry points name."""
     for entry_point in importlib.metadata.entry_points(group="torch_dynamo_backends"):
-        if package_of(entry_point.module):
+        if any(is_inside(entry_point.module, package) for package in packages):
             hook = functools.partial(_wrap_entry_point, entry_point)
             wrapt.register_post_import_hook(hook, "torch._dynamo")
 

@@ -72,11 +72,12 @@ def install(packages: Sequence[str], rows: Rows, options: Mapping[str, object]) 
             redirected[name] = Package(name, rows, options)
     if _is_torch_2_3() and not asks_for_more:
         return
-    calls.wrap_entry_points()
+    calls.wrap_entry_points(packages)
     sys.meta_path[:] = [_finder, *(other for other in sys.meta_path if other is not _finder)]
 
 
 def _is_torch_2_3() -> bool:
+    """Tell what `RELEASE.is_reference` does, without importing torch."""
     installed = next(iter(importlib.metadata.distributions(name="torch")), None)
     return installed is not None and installed.version.startswith("2.3.")
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from ..errors import CompatError
 from . import calls
 from .fallbacks import is_caught_by_a_caller
-from .names import ROWS, Row, row_for
+from .names import ROWS, Row, last_part, row_for
 from .packages import Package, package_of
 from .rewriter import GLOBAL, How
 
@@ -158,4 +158,4 @@ class _Gone(abc.ABCMeta):
 def _stand_in(name: str, advice: str, is_read: bool) -> object:
     message = f"{name} is gone from this torch: {advice}. Or go back to a torch that has it."
     error = GoneAttributeError if is_read else GoneImportError
-    return _Gone(name.rpartition(".")[2], (), {"_message": message, "_error": error})
+    return _Gone(last_part(name), (), {"_message": message, "_error": error})

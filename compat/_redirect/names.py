@@ -118,6 +118,10 @@ def row_for(dotted_name: str, rows: Rows) -> Row | None:
     return row if row and not row.target else None
 
 
+def last_part(dotted_name: str) -> str:
+    return dotted_name.rpartition(".")[2]
+
+
 def is_dropped(keyword: str, class_name: str) -> bool:
     return DROPPED_KEYWORDS.get(keyword) == class_name.rpartition(".")[0]
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from .._reports import report
 from . import sources
-from .names import DROPPED_KEYWORDS, Rows
+from .names import DROPPED_KEYWORDS, Rows, last_part
 from .reading import patched_names
 from .rewriter import ADAPTED_CALLS
 
@@ -29,7 +29,7 @@ class Package:
 
     @functools.cached_property
     def _spellings(self) -> re.Pattern[str]:
-        words = {*map(_last_part, self.rows), *ADAPTED_CALLS, *DROPPED_KEYWORDS}
+        words = {*map(last_part, self.rows), *ADAPTED_CALLS, *DROPPED_KEYWORDS}
         return re.compile(rf"\b({'|'.join(words)})\b|import\s*\*")
 
     @functools.cached_property
@@ -40,7 +40,7 @@ class Package:
         its patch, and put it into torch when it undoes the patch.
         """
         replaced = [name for name, row in self.rows.items() if row.always]
-        words = re.compile("|".join(map(_last_part, replaced)).encode())
+        words = re.compile("|".join(map(last_part, replaced)).encode())
         modules = re.compile("|".join(name.split(".")[-2] for name in replaced).encode())
         spec, found = sources.locate(self.name), set[str]()
         for source in sources.of_package(self.name, spec) if spec else ():
@@ -48,16 +48,12 @@ class Package:
                 if words.search(text := source.file.read_bytes()):
                     assigned, quoted = patched_names(sources.parse(text, str(source.file)))
                     found |= assigned | (quoted if modules.search(text) else set())
-        return frozenset(name for name in replaced if _last_part(name) in found)
+        return frozenset(name for name in replaced if last_part(name) in found)
 
     def note(self, text: str) -> None:
         """Tell `watch` and the logger what the package gets."""
         if report.add_standing_note(f"{self.name} {text}"):
             logging.getLogger("compat").info("%s %s", self.name, text)
-
-
-def _last_part(name: str) -> str:
-    return name.rpartition(".")[2]
 
 
 redirected: dict[str, Package] = {}

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .fallbacks import last_name
-from .names import is_torchs
+from .names import is_torchs, last_part
 
 _SETS_BY_NAME = re.compile(r"setattr|patch(?<!dispatch)|^wrap_(function|object)|^vars$|^__dict__$")
 
@@ -98,7 +98,7 @@ def patched_names(tree: ast.Module) -> tuple[set[str], set[str]]:
             if last_name(node.value) not in ("self", "cls"):
                 assigned.add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            quoted.add(node.value.rpartition(".")[2])
+            quoted.add(last_part(node.value))
         elif isinstance(node, ast.Call) and last_name(node.func) in ("multiple", "update"):
             quoted.update(keyword.arg or "" for keyword in node.keywords)
         sets_by_name |= _SETS_BY_NAME.search(last_name(node)) is not None

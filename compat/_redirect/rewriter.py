@@ -10,7 +10,7 @@ import ast
 from typing import Literal, NamedTuple, TypeVar
 
 from .fallbacks import last_name
-from .names import DROPPED_KEYWORDS, Rows, is_torchs, row_for
+from .names import DROPPED_KEYWORDS, Rows, is_torchs, last_part, row_for
 from .reading import Imports, imported_name
 
 GLOBAL = "__compat__"
@@ -61,7 +61,7 @@ class _Rewriter(ast.NodeTransformer):
     def _replacement(self, name: str, how: How) -> str:
         """Return the source of the expression that gives the name's replacement."""
         self.is_changed = True
-        new = f"{name.rpartition('.')[2].strip('_')}_{len(self.attributes)}"
+        new = f"{last_part(name).strip('_')}_{len(self.attributes)}"
         return f"{GLOBAL}.{self.attributes.setdefault(Use(name, how), new)}"
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
@@ -156,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
     visit_ClassDef = visit_FunctionDef
 
     def _is_adapted(self, callee: ast.expr) -> bool:
-        names = {name.rpartition(".")[2] for name in self._imports.names_of(callee)}
+        names = set(map(last_part, self._imports.names_of(callee)))
         # Another of the package's modules may have imported it. These two names are too common.
         if last_name(callee) not in ("compile", "optimize"):
             names.add(last_name(callee))
