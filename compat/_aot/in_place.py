@@ -16,16 +16,18 @@ from .rewriting import Context, inline
 def remove_writes(graph: fx.Graph, context: Context) -> None:
     """Replace each write that nothing but its own result can show."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    sharing: dict[frozenset[int], list[fx.Node]] = {}
+    # By memory: where its tensors so far are last used, and the memories that the caller can see.
+    last_uses: dict[frozenset[int], int] = {}
+    outside: set[frozenset[int]] = set()
     replaceable = {}
-    for node in graph.nodes:
-        earlier = sharing.setdefault(memory_of(node), [])
-        twin = _out_of_place(node.target) if memory_of(node) else None
-        is_local = all(alias.op == "call_function" for alias in earlier)
-        last_use = max((positions[user] for alias in earlier for user in alias.users), default=0)
-        if twin and earlier and is_local and last_use <= positions[node]:
+    for node, position in positions.items():
+        memory = memory_of(node)
+        twin = _out_of_place(node.target) if memory else None
+        if twin and memory not in outside and last_uses.get(memory) == position:
             replaceable[node] = twin
-        earlier.append(node)
+        if node.op != "call_function":
+            outside.add(memory)
+        last_uses[memory] = max([last_uses.get(memory, 0), *map(positions.__getitem__, node.users)])
     for node, twin in replaceable.items():
         inline(node, lambda *args, twin=twin, **kwargs: twin(*args, **kwargs), context)
 
