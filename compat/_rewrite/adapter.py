@@ -92,8 +92,10 @@ def checking_adapter(
         differences.append(f"check{number}()")
     if code is None:
         differences.append("(compiled := find_code(a)) is None")
+    # One statement each is faster than a chain of `or`, whose jumps are long.
+    tests = "\n".join(f"    if {difference}: return otherwise(a)" for difference in differences)
     source = f"""def reorder(a):
-    if {" or ".join(differences) or False}: return otherwise(a)
+{tests}
     for usage in usages: usage.calls += 1
     return compiled(a)"""
     return generate(source, scope)
