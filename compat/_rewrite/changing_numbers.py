@@ -46,6 +46,10 @@ def as_tensor(value: object, dtype: torch.dtype) -> torch.Tensor:
 def use_as_tensor(placeholder: fx.Node, dtype: torch.dtype) -> None:
     """Let the users of a float input take the tensor itself, which then has this type."""
     for item in list(placeholder.users):
+        for user in list(item.users):
+            # On the left it would first be rounded to half precision. Python swaps a float too.
+            if user.target is operator.mul and user.args[0] is item:
+                user.args = user.args[::-1]
         item.replace_all_uses_with(placeholder)
         item.graph.erase_node(item)
     with inferring(example_of(placeholder)):

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import compat
 from compat.backend import wrap
 from compat.errors import CompatWarning
 
@@ -135,6 +136,24 @@ def test_what_has_settled_is_a_constant_again(name, reads_graph):
 def test_a_backend_that_traces_its_graph_takes_no_float_for_a_constant():
     _, calls, _ = run("temperature", range(40), lambda gm, xs: make_fx(gm)(*xs), reads_graph=True)
     assert None not in calls
+
+
+@pytest.mark.filterwarnings(r"ignore:.*\[changing-float]")
+@pytest.mark.parametrize("backend", ["eager", pytest.param("traces", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_float_that_has_become_a_tensor_gives_the_same_bits(dtype, backend):
+    def scale(x, value):
+        return value * x, x * value, value + x, value - x, x - value, x / value
+
+    def traces(gm, examples):
+        return make_fx(gm)(*examples)
+
+    backend = wrap(traces if backend == "traces" else backend, reads_graph=True)
+    compiled, x = torch.compile(scale, backend=backend), (X / 300).to(dtype)
+    with compat.watch() as report:
+        for value in [step + 0.1 for step in range(36)] + [1e5, 1e-9, 1 / 3]:
+            assert_close(compiled(x, value), scale(x, value), rtol=0, atol=0)
+    assert report.compilations < 39 and report.calls_without_backend == {}
 
 
 def test_threads_never_see_each_others_values():
