@@ -75,12 +75,15 @@ class _Call:
     # An earlier call may have had other weights, of which the code may have made a copy.
     follows_unproven_call: bool
     tensors: Mapping[str, torch.Tensor]
+    # The mode in which the call began. The graph may leave another.
+    is_grad_enabled: bool
     random_state: RandomState | None = None
     backup: Backup | None = None
     # When the comparing of the weights began and ended, if they were compared.
     compared: tuple[float, float] | None = None
 
     def take_back(self) -> None:
+        torch.set_grad_enabled(self.is_grad_enabled)
         if self.backup:
             self.backup.restore()
         if self.random_state:
@@ -212,12 +215,13 @@ class CheckedCode:
 
     def _prepare(self, args: Arguments, hooked_layers: Collection[int], is_current: bool) -> _Call:
         tensors = self._brought_by(args) if self._layout.per_call else {}
-        call = _Call(args, hooked_layers, is_current, self._has_run_unproven, tensors)
+        mode = torch.is_grad_enabled()
+        call = _Call(args, hooked_layers, is_current, self._has_run_unproven, tensors, mode)
         self._has_run = True
         self._has_run_unproven |= not is_current
         if self._streak >= STEADY_CALLS and not self._draws_numbers:
             return call
-        may_repeat = not is_current or bool(self._written) or torch.is_grad_enabled()
+        may_repeat = not is_current or bool(self._written) or self._facts.may_differentiate(mode)
         if may_repeat and not is_being_traced() and not is_capturing_cuda_graph():
             if self._streak < 2 or self._draws_numbers:
                 call.random_state = RandomState(args)
@@ -255,7 +259,7 @@ class CheckedCode:
             return self._repeat(call, fetches, "this call has updated those in the model's place")
         if self._written and call.is_current:
             self._digests |= digests({n: w for n, w in self._watched.items() if n in self._written})
-        if not torch.is_grad_enabled() and not self._facts.differentiated_weights:
+        if not self._facts.may_differentiate(call.is_grad_enabled):
             return results
         written = [call.args[position] for position in self._written_inputs]
         weights = {**self._weights, **call.tensors}
@@ -303,7 +307,9 @@ class CheckedCode:
         assert isinstance(results, (tuple, list))
         operands = (*call.args, *(self._weights[name] for name in self._layout.attributes))
         if not call.hooked_layers and self._is_repeatable(operands):
-            return gradients.recomputed(self._facts.run_graph, operands, results)
+            return gradients.recomputed(
+                self._facts.run_graph, operands, results, call.is_grad_enabled
+            )
         if not call.hooked_layers:
             self._give_up(Obstacle.LOST_GRADIENTS)
             if self._can_repeat(call, fetches):

@@ -12,7 +12,7 @@ from torch import fx
 from .._dynamo.examples import example_of, storages
 from .._dynamo.graphs import attribute_of, outputs_of
 from .._dynamo.inputs import placeholders
-from .._graphs.effects import Effects, has_hidden_effects
+from .._graphs.effects import Effects, enables_gradients, has_hidden_effects
 from .._rewrite.layout import Layout
 from .gradients import leaves_behind, tensors_in
 
@@ -33,6 +33,7 @@ class GraphFacts:
     unread_weights: frozenset[str]
     # It has effects that cannot be undone, or calls code whose effects it does not show.
     has_hidden_effects: bool
+    enables_gradients: bool
 
     @classmethod
     def of(cls, gm: fx.GraphModule, layout: Layout) -> GraphFacts:
@@ -62,11 +63,16 @@ class GraphFacts:
             in_layers,
             frozenset(n for n in statistics - updated if n.endswith("num_batches_tracked")),
             has_hidden_effects(gm) or not effects.reshaped.isdisjoint(map(id, operands)),
+            enables_gradients(gm),
         )
 
     @property
     def has_effects(self) -> bool:
         return bool(self.written_weights or self.written_inputs or self.has_hidden_effects)
+
+    def may_differentiate(self, is_grad_enabled: bool) -> bool:
+        """Tell whether a call that begins in this mode may give results that have gradients."""
+        return is_grad_enabled or self.enables_gradients or bool(self.differentiated_weights)
 
     def misses_gradients(
         self, results: object, args: Sequence[object], weights: Mapping[str, torch.Tensor]

@@ -44,8 +44,11 @@ def tensors_in(value: object) -> list[Tensor]:
     return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
-def recomputed(graph: Code, args: Sequence[object], results: Sequence[object]) -> Sequence[object]:
-    """Return the results, with a backward pass that runs `graph` on `args` again.
+@torch.enable_grad()
+def recomputed(
+    graph: Code, args: Sequence[object], results: Sequence[object], is_grad_enabled: bool
+) -> Sequence[object]:
+    """Return the results, with a backward pass that runs `graph` on `args` again, in that mode.
 
     The graph must have no effect and draw no random number.
     """
@@ -62,6 +65,7 @@ def recomputed(graph: Code, args: Sequence[object], results: Sequence[object]) -
         if digests(weights) != before:
             raise CompatError(_UPDATED_TOO_EARLY)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(is_grad_enabled))
             for device_type, keywords in autocasts.items():
                 stack.enter_context(torch.autocast(device_type, **keywords))
             return graph(*operands)
@@ -69,6 +73,7 @@ def recomputed(graph: Code, args: Sequence[object], results: Sequence[object]) -
     return _tied(run_again, kept, results)
 
 
+@torch.enable_grad()
 def refused(message: str, args: Sequence[object], results: Sequence[object]) -> Sequence[object]:
     """Return the results, with a backward pass that raises CompatError."""
 

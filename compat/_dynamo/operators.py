@@ -18,7 +18,8 @@ from .examples import example_of
 # Private functions go by their qualified names, so that importing compat does not need them.
 ENTER_AUTOCAST = "torch.amp.autocast_mode._enter_autocast"
 EXIT_AUTOCAST = "torch.amp.autocast_mode._exit_autocast"
-MODE_SWITCHES = ("torch._C._set_grad_enabled", ENTER_AUTOCAST, EXIT_AUTOCAST)
+SET_GRAD_ENABLED = "torch._C._set_grad_enabled"
+MODE_SWITCHES = (SET_GRAD_ENABLED, ENTER_AUTOCAST, EXIT_AUTOCAST)
 ASSERT_SCALAR = "torch.ops.aten._assert_scalar.default"
 DATA = "torch._C._autograd._get_data_attr"
 FUSED_ENCODER = "torch._transformer_encoder_layer_fwd"

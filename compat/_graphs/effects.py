@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from .._dynamo.examples import example_of, storages, was_written
-from .._dynamo.operators import OUT_OF_PLACE, qualified_name, written_operands
+from .._dynamo.operators import OUT_OF_PLACE, SET_GRAD_ENABLED, qualified_name, written_operands
 
 _RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "set_", "shallow_copy_data_"}
@@ -66,6 +66,12 @@ def has_hidden_effects(gm: fx.GraphModule) -> bool:
         or (name.startswith("torch.ops.") and not name.startswith(_TORCHS_OPERATORS))
         for name in names
     )
+
+
+def enables_gradients(gm: fx.GraphModule) -> bool:
+    """Tell whether the graph records gradients even if it is called under `no_grad`."""
+    switches = (node for node in _calls(gm) if qualified_name(node) == SET_GRAD_ENABLED)
+    return any(node.args != (False,) for node in switches)
 
 
 def _calls(gm: fx.GraphModule) -> Iterator[fx.Node]:

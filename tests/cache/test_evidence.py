@@ -204,6 +204,47 @@ def test_a_new_view_of_the_same_memory_and_a_sparse_update_are_seen():
     assert [name for name in before if before[name] == after[name]] == []
 
 
+def guided(net, x):
+    constant = net(x)
+    with torch.enable_grad():
+        return net(x) * constant
+
+
+def guided_with_noise(net, x):
+    return guided(net, x), torch.rand(4)
+
+
+def leaving_gradients_off(net, x):
+    result = net(x) + torch.rand(4)
+    torch.set_grad_enabled(False)
+    return result
+
+
+@pytest.mark.filterwarnings(r"ignore:.*\[no-backend]")
+@pytest.mark.parametrize(
+    ("program", "mode"),
+    [
+        (guided, False),
+        (guided_with_noise, False),
+        (leaving_gradients_off, True),
+        (lambda net, x: (net(x), torch.set_grad_enabled(False))[0], True),
+    ],
+)
+def test_a_graph_that_switches_gradients_on_or_off(program, mode):
+    def outcome(function):
+        torch.manual_seed(0)
+        with torch.set_grad_enabled(mode):
+            results, mode_after = function(net, x), torch.is_grad_enabled()
+        first = results[0] if isinstance(results, tuple) else results
+        return results, mode_after, torch.autograd.grad(first.sum(), [net.weight, x])
+
+    net, x = nn.Linear(4, 4), X.clone().requires_grad_()
+    compiled = torch.compile(program, backend=wrap(COPIERS["at once"]))
+    for _ in range(3):
+        assert_close(outcome(compiled), outcome(program))
+        net.weight.data += 1
+
+
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t[500:], lambda t: t.view(10, 100).T])
 def test_a_weight_without_its_memory_is_not_read_and_counts_as_changed(view):
     weights = {"weight": view(torch.randn(1000))}
