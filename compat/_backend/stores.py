@@ -105,6 +105,10 @@ class WatchedStore(WeightStore):
             ):
                 listener.note_copy(slot)
                 contents[name] = listener.tensors.get(slot.name, contents[name])
+        for name in self.slots.keys() & contents.keys():
+            # torch refuses to copy a computed weight, such as `functional_call` may put in.
+            if isinstance(weight := contents[name], torch.Tensor) and not weight.is_leaf:
+                memo.setdefault(id(weight), weight.detach().clone().requires_grad_())
         return {name: copy.deepcopy(value, memo) for name, value in contents.items()}
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from .._base.boundary import call_outside
 from .._base.changes import STEADY_CALLS
 from .._base.code import Call
 from .._dynamo.exceptions import is_ours
+from .._dynamo.running.dispatch import saves_through_hooks
 from .._dynamo.running.fakes import is_being_traced
 from .._problems.problem import Problem
 from .._rewrite.adapter import Adapter
@@ -29,14 +31,13 @@ from . import gradients
 from .digest import digests
 from .facts import GraphFacts
 from .obstacles import Obstacle, is_capturing_cuda_graph
+from .timing import ComparingCost
 from .undo import Backup, RandomState
 
 _CANNOT_REPEAT = (
     "The backend's code has used its own copies of the model's weights, and {}. compat cannot "
     "repeat the call, because it has side effects. Use wrap(..., weights='inputs')."
 )
-# Comparing is reported as costly if in so many calls it took this share of each, and this long.
-_TIMED_CALLS, _COSTLY_SHARE, _COSTLY_SECONDS = 8, 0.25, 250e-6
 Arguments = Sequence[object]
 
 
@@ -113,6 +114,8 @@ class CheckedCode:
         self._weights = {n: w for n, w in weights.items() if n not in layout.per_call}
         self._watched = {n: w for n, w in self._weights.items() if n in watch.names}
         self._written = facts.written_weights & watch.names
+        self._viewed = facts.views.names & watch.names
+        self._differentiated = facts.differentiated_weights & watch.names
         as_inputs = [layout.given_positions[n] for n in layout.order if n in facts.written_weights]
         self._written_inputs = sorted({*facts.written_inputs, *as_inputs})
         self._digests = digests(self._watched)
@@ -126,7 +129,7 @@ class CheckedCode:
         self._streak = 0
         self._runs_the_graph = False
         self._draws_numbers = False
-        self._timings: list[tuple[float, float]] = []
+        self._cost = ComparingCost()
 
     def __call__(self, args: Arguments, hooked_layers: Collection[int] = ()) -> object:
         has_hidden_effects = self._facts.has_hidden_effects or bool(hooked_layers)
@@ -141,8 +144,9 @@ class CheckedCode:
         is_on_trial = self._streak < (STEADY_CALLS if has_hidden_effects else 2)
         finds_callers = is_on_trial and self._is_trusted
         results, fetches = self._watch.run(self.unchecked, args, call.tensors, finds_callers)
-        if call.compared and len(self._timings) < _TIMED_CALLS:
-            self._note_timing(*call.compared)
+        advice = self._cost.note_call(*call.compared) if call.compared else None
+        if advice and not self._is_trusted:
+            self._callbacks.report([advice])
         if not is_on_trial and fetches.fetched == self._fetched and self._watch.has_all_uses():
             self._streak += 1
             return results
@@ -160,7 +164,7 @@ class CheckedCode:
         self, args: Arguments, hooked_layers: Collection[int], has_hidden_effects: bool
     ) -> _Call | None:
         """Prepare a call, or return None if this code has been retired instead."""
-        if has_hidden_effects and self._is_bound_to_fail():
+        if self._is_bound_to_fail(args, has_hidden_effects):
             return None
         if args is self.first_arguments:
             self.first_arguments = None
@@ -182,13 +186,19 @@ class CheckedCode:
         has_started = self._has_run or bool(self._layout.per_call)
         return has_started and self._is_trusted and (is_proven or not has_hidden_effects)
 
-    def _is_bound_to_fail(self) -> bool:
-        """Give up code that has deep copies of weights which a call must write or differentiate."""
-        if self._streak or not self._watch.was_copied or self._watch.is_the_graph:
+    def _is_bound_to_fail(self, args: Arguments, has_hidden_effects: bool) -> bool:
+        """Give up code that has deep copies of weights, if this call would need repeating for them.
+
+        A call with hidden effects cannot be repeated. Nor can one under checkpointing, which counts
+        the tensors that it saves.
+        """
+        if self._streak or self._watch.is_the_graph:
             return False
-        if self._written:
+        if not (has_hidden_effects or saves_through_hooks()) or not self._watch.was_copied:
+            return False
+        if self._written or (self._viewed and not self._facts.views.can_be_made):
             self._give_up(Obstacle.LOST_WRITES)
-        elif self._facts.has_hidden_effects and self._facts.differentiated_weights:
+        elif self._differentiated and not self._is_repeatable(self._operands(args)):
             self._give_up(Obstacle.LOST_GRADIENTS)
         else:
             return False
@@ -245,7 +255,7 @@ class CheckedCode:
 
     # After the call
 
-    def _judge(self, call: _Call, results: object, fetches: Fetches) -> object:
+    def _judge(self, call: _Call, results: Any, fetches: Fetches) -> object:
         """Return the results if values, writes and gradients are right, or else repeat the call."""
         has_fetched = self._watch.is_complete(fetches.fetched, call.hooked_layers)
         self._note_evidence(call, fetches, has_fetched)
@@ -254,19 +264,20 @@ class CheckedCode:
             return self._repeat(call, fetches, "this call's result is wrong")
         if is_being_traced():
             return results
-        if self._has_lost_writes(call, has_fetched):
+        weights = {**self._weights, **call.tensors}
+        views = self._facts.views
+        has_lost_views = not has_fetched and self._has_lost_views(call, results)
+        if self._has_lost_writes(call, has_fetched) or (has_lost_views and not views.can_be_made):
             self._give_up(Obstacle.LOST_WRITES)
             return self._repeat(call, fetches, "this call has updated those in the model's place")
         if self._written and call.is_current:
             self._digests |= digests({n: w for n, w in self._watched.items() if n in self._written})
-        if not self._facts.may_differentiate(call.is_grad_enabled):
-            return results
-        written = [call.args[position] for position in self._written_inputs]
-        weights = {**self._weights, **call.tensors}
-        if self._facts.misses_gradients([results, written], call.args, weights):
-            self._distrust()
-            return self._with_gradients(call, results, fetches)
-        return results
+        if self._facts.may_differentiate(call.is_grad_enabled):
+            written = [call.args[position] for position in self._written_inputs]
+            if self._facts.misses_gradients([results, written], call.args, weights):
+                self._distrust()
+                results = self._with_gradients(call, results, fetches)
+        return views.put_into(results, call.args, weights) if has_lost_views else results
 
     def _note_evidence(self, call: _Call, fetches: Fetches, has_fetched: bool) -> None:
         if call.random_state and not self._draws_numbers:
@@ -302,20 +313,29 @@ class CheckedCode:
             return False
         return call.backup.has_unwritten_weight() if call.backup else not has_fetched
 
-    def _with_gradients(self, call: _Call, results: object, fetches: Fetches) -> object:
+    def _has_lost_views(self, call: _Call, results: Arguments) -> bool:
+        """Tell whether a result that should be a view of the model's weight is none."""
+        if not self._viewed:
+            return False
+        return not self._facts.views.are_among(results, [*call.args, *self._weights.values()])
+
+    def _with_gradients(self, call: _Call, results: Arguments, fetches: Fetches) -> object:
         """Return results whose gradients reach the model, though the code's reach its copies."""
-        assert isinstance(results, (tuple, list))
-        operands = (*call.args, *(self._weights[name] for name in self._layout.attributes))
+        facts, operands = self._facts, self._operands(call.args)
         if not call.hooked_layers and self._is_repeatable(operands):
-            return gradients.recomputed(
-                self._facts.run_graph, operands, results, call.is_grad_enabled
-            )
+            may_wait = facts.has_separate_results and not saves_through_hooks()
+            attach = gradients.recomputed if may_wait else gradients.with_eager_history
+            return attach(facts.run_graph, operands, results, call.is_grad_enabled)
         if not call.hooked_layers:
             self._give_up(Obstacle.LOST_GRADIENTS)
             if self._can_repeat(call, fetches):
                 return self._repeat(call, fetches, "")
         message = _CANNOT_REPEAT.format("this call's gradients would go to those")
         return gradients.refused(message, operands, results)
+
+    def _operands(self, args: Arguments) -> Arguments:
+        """Return what `GraphFacts.run_graph` takes."""
+        return (*args, *(self._weights[name] for name in self._layout.attributes))
 
     def _is_repeatable(self, operands: Arguments) -> bool:
         """Tell whether the graph has no effect and draws no random number, by running it once."""
@@ -333,7 +353,7 @@ class CheckedCode:
         """Note that no code of this backend's can hold the weights that this obstacle concerns."""
         facts = self._facts
         differentiated = facts.differentiated_weights | facts.layer_weights
-        names = self._written if obstacle is Obstacle.LOST_WRITES else differentiated
+        names = self._written | self._viewed if obstacle is Obstacle.LOST_WRITES else differentiated
         self._findings.lost.update(dict.fromkeys(names, obstacle))
         self._distrust()
         self._callbacks.retire(frozenset())
@@ -351,15 +371,3 @@ class CheckedCode:
             raise CompatError(_CANNOT_REPEAT.format(fault))
         call.take_back()
         return call_outside(self._callbacks.call_again, call.args)
-
-    def _note_timing(self, started: float, compared: float) -> None:
-        self._timings.append((compared - started, time.perf_counter() - started))
-        comparing, whole = map(min, zip(*self._timings, strict=True))
-        is_costly = comparing > max(whole * _COSTLY_SHARE, _COSTLY_SECONDS)
-        if len(self._timings) == _TIMED_CALLS and is_costly and not self._is_trusted:
-            text = (
-                "the backend's code has copies of the weights, and comparing them with the model's "
-                f"takes {comparing * 1e3:.1f} ms of a call's {whole * 1e3:.1f} ms"
-            )
-            remedy = "if the weights never change, save that with watch_weights=False"
-            self._callbacks.report([Problem("costly-check", text, remedy)])

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from .._dynamo.examples import example_of, storages
+from .._dynamo.examples import example_of, is_scalar, storages
 from .._dynamo.graphs import attribute_of, outputs_of
 from .._dynamo.inputs import placeholders
 from .._graphs.effects import Effects, enables_gradients, has_hidden_effects
 from .._rewrite.layout import Layout
 from .gradients import leaves_behind, tensors_in
+from .views import WeightViews
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class GraphFacts:
     # It has effects that cannot be undone, or calls code whose effects it does not show.
     has_hidden_effects: bool
     enables_gradients: bool
+    # No result is made from another, or is a view of one or of an operand.
+    has_separate_results: bool
+    views: WeightViews
 
     @classmethod
     def of(cls, gm: fx.GraphModule, layout: Layout) -> GraphFacts:
@@ -64,6 +68,8 @@ class GraphFacts:
             frozenset(n for n in statistics - updated if n.endswith("num_batches_tracked")),
             has_hidden_effects(gm) or not effects.reshaped.isdisjoint(map(id, operands)),
             enables_gradients(gm),
+            _are_separate(outputs_of(gm.graph), operands),
+            WeightViews(gm, examples, effects.written),
         )
 
     @property
@@ -101,6 +107,19 @@ class GraphFacts:
         traced = (attribute_of(self.gm, targets.get(n, n)) for n in self.layout.attributes)
         replacements = dict(zip(map(id, traced), operands[count:], strict=True))
         return copy.deepcopy(self.gm, replacements).forward(*args)
+
+
+def _are_separate(outputs: Sequence[object], operands: Sequence[object]) -> bool:
+    """Tell whether autograd can treat each result as a new tensor, made from the operands alone."""
+    taken = storages(list(operands))
+    for node in outputs:
+        if not isinstance(node, fx.Node) or not torch.is_tensor(example := example_of(node)):
+            continue
+        is_used = any(user.op != "output" and not is_scalar(user) for user in node.users)
+        if example.requires_grad and (is_used or example.is_leaf or storages(example) & taken):
+            return False
+        taken |= storages(example)
+    return True
 
 
 def _holder(gm: fx.GraphModule, dotted_name: str) -> torch.nn.Module:

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.boundary import call_outside
 from .._base.code import Code
+from .._dynamo.examples import storages
 from .._dynamo.running.dispatch import autocast_settings, leaves_of
 from ..errors import CompatError
 from .digest import digests
@@ -71,6 +73,28 @@ def recomputed(
             return graph(*operands)
 
     return _tied(run_again, kept, results)
+
+
+def with_eager_history(
+    graph: Code, args: Sequence[object], results: Sequence[object], is_grad_enabled: bool
+) -> Sequence[object]:
+    """Return tensors with the results' values, and the history and views that `graph` gives now.
+
+    This is exact where `recomputed` is not, and costs a run even if no backward pass follows.
+    """
+    with torch.set_grad_enabled(is_grad_enabled):
+        eager_results: Sequence[object] = call_outside(graph, *args)
+    operands = storages(list(args))
+    for eager, result in zip(eager_results, results, strict=True):
+        if _is_writable(eager) and not storages(eager) & operands:
+            eager.data.copy_(result.detach())  # type: ignore[attr-defined]
+    return eager_results
+
+
+def _is_writable(value: Any) -> bool:
+    """Tell whether it is a plain tensor with a place in memory for each element."""
+    is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    return is_plain and not value.is_inference() and 0 not in value.stride()
 
 
 @torch.enable_grad()

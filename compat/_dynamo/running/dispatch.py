@@ -114,6 +114,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def saves_through_hooks() -> bool:
+    """Tell whether a hook gets the tensors that autograd saves, as under checkpointing."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("compat is looking for hooks"):
+            return False
+    except RuntimeError:
+        return True
+
+
 def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, Any]]:
     """Return the keywords with which `torch.autocast` brings back each type's present state."""
     pairs = ((kind, torch.utils.checkpoint._get_autocast_kwargs(kind)[0]) for kind in device_types)
