@@ -130,7 +130,7 @@ class SpecialisationCache:
         has_user_code = any(layer.has_user_code for layer in layout.layers.values())
         hook_monitor = hooks.HookMonitor(
             self._trace.finder.identifying_ids,
-            has_user_code or bool(key.changing or layout.attributes),
+            has_user_code or bool(key.changing or layout.unguarded),
         )
         specialisation = Specialisation(self._store, key, layout, model, verdict, hook_monitor)
         if layout.numbers:
@@ -231,7 +231,7 @@ class SpecialisationCache:
 
     def _call_after_fault(self, error: Exception, args: Arguments) -> Call:
         """Report a failure of compat's own, and return a call of Dynamo's graph."""
-        if self._layout.attributes and not RELEASE.keeps_weights:
+        if self._layout.unguarded and not RELEASE.keeps_weights:
             raise CompatError(UNKNOWN_WEIGHTS) from error
         problem = as_problem(error, "run the code for a model", "It runs without the backend")
         self._backend.report_unseen(problem)
@@ -286,7 +286,7 @@ class SpecialisationCache:
         ]
         specialisation.hook_monitor.renew(model.identifying_ids, layers)
         # A held attribute is reached through modules that may have been replaced, so check again.
-        if specialisation.fast_path is None or self._layout.attributes:
+        if specialisation.fast_path is None or self._layout.unguarded:
             checks = self._checks(specialisation, model)
             if checks is None:
                 return
@@ -306,12 +306,12 @@ class SpecialisationCache:
     ) -> list[Callable[[], bool]] | None:
         """Return the functions that send a call down the slow path, or None if all must go."""
         layout, checks = self._layout, []
-        if layout.attributes:
-            ways = [model.locate.steps(source) for source in layout.attributes.values()]
+        if layout.unguarded:
+            ways = [model.locate.steps(source) for source in layout.unguarded.values()]
             if None in ways:
                 return None
             checks.append(lookup_check([step for way in ways for step in way or ()]))
-        if layout.layers or specialisation.key.changing or layout.attributes:
+        if layout.layers or specialisation.key.changing or layout.unguarded:
             checks.append(specialisation.hook_monitor.has_changed)
         if specialisation.key.changing:  # Now and then, look whether the values have settled.
             checks.append(itertools.cycle([False] * (STEADY_CALLS - 1) + [True]).__next__)

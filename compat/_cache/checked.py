@@ -19,6 +19,7 @@ from .._backend.stores import Slot
 from .._base.boundary import call_outside
 from .._base.changes import STEADY_CALLS
 from .._base.code import Call
+from .._dynamo.examples import storages
 from .._dynamo.exceptions import is_ours
 from .._dynamo.running.dispatch import saves_through_hooks
 from .._dynamo.running.fakes import is_being_traced
@@ -78,6 +79,8 @@ class _Call:
     tensors: Mapping[str, torch.Tensor]
     # The mode in which the call began. The graph may leave another.
     is_grad_enabled: bool
+    # The weights that it changes through an argument that shares their memory.
+    aliased: frozenset[str] = frozenset()
     random_state: RandomState | None = None
     backup: Backup | None = None
     # When the comparing of the weights began and ended, if they were compared.
@@ -231,7 +234,9 @@ class CheckedCode:
         self._has_run_unproven |= not is_current
         if self._streak >= STEADY_CALLS and not self._draws_numbers:
             return call
-        may_repeat = not is_current or bool(self._written) or self._facts.may_differentiate(mode)
+        call.aliased = self._aliased_by(args) if self._written_inputs else frozenset()
+        writes_weights = bool(self._written or call.aliased)
+        may_repeat = not is_current or writes_weights or self._facts.may_differentiate(mode)
         if may_repeat and not is_being_traced() and not is_capturing_cuda_graph():
             if self._streak < 2 or self._draws_numbers:
                 call.random_state = RandomState(args)
@@ -239,6 +244,10 @@ class CheckedCode:
                 inputs = (args[position] for position in self._written_inputs)
                 call.backup = Backup(self._written_in(call), inputs)
         return call
+
+    def _aliased_by(self, args: Arguments) -> frozenset[str]:
+        written = storages([args[position] for position in self._written_inputs])
+        return frozenset(name for name, w in self._watched.items() if storages(w) & written)
 
     def _brought_by(self, args: Arguments) -> dict[str, torch.Tensor]:
         """Return the value of each attribute that differs from call to call."""
@@ -268,7 +277,7 @@ class CheckedCode:
         views = self._facts.views
         has_lost_views = not has_fetched and self._has_lost_views(call, results)
         if self._has_lost_writes(call, has_fetched) or (has_lost_views and not views.can_be_made):
-            self._give_up(Obstacle.LOST_WRITES)
+            self._give_up(Obstacle.LOST_WRITES, call.aliased)
             return self._repeat(call, fetches, "this call has updated those in the model's place")
         if self._written and call.is_current:
             self._digests |= digests({n: w for n, w in self._watched.items() if n in self._written})
@@ -309,6 +318,8 @@ class CheckedCode:
         return True
 
     def _has_lost_writes(self, call: _Call, has_fetched: bool) -> bool:
+        if call.aliased and not has_fetched:  # The copies have not seen the write.
+            return True
         if not self._written or self._runs_the_graph:
             return False
         return call.backup.has_unwritten_weight() if call.backup else not has_fetched
@@ -323,7 +334,7 @@ class CheckedCode:
         """Return results whose gradients reach the model, though the code's reach its copies."""
         facts, operands = self._facts, self._operands(call.args)
         if not call.hooked_layers and self._is_repeatable(operands):
-            may_wait = facts.has_separate_results and not saves_through_hooks()
+            may_wait = facts.has_one_end and not saves_through_hooks()
             attach = gradients.recomputed if may_wait else gradients.with_eager_history
             return attach(facts.run_graph, operands, results, call.is_grad_enabled)
         if not call.hooked_layers:
@@ -349,11 +360,15 @@ class CheckedCode:
             state.restore()
         return self._findings.is_repeatable
 
-    def _give_up(self, obstacle: Obstacle) -> None:
+    def _give_up(self, obstacle: Obstacle, aliased: frozenset[str] = frozenset()) -> None:
         """Note that no code of this backend's can hold the weights that this obstacle concerns."""
         facts = self._facts
         differentiated = facts.differentiated_weights | facts.layer_weights
-        names = self._written | self._viewed if obstacle is Obstacle.LOST_WRITES else differentiated
+        names = (
+            self._written | self._viewed | aliased
+            if obstacle is Obstacle.LOST_WRITES
+            else differentiated
+        )
         self._findings.lost.update(dict.fromkeys(names, obstacle))
         self._distrust()
         self._callbacks.retire(frozenset())

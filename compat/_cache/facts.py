@@ -35,8 +35,8 @@ class GraphFacts:
     # It has effects that cannot be undone, or calls code whose effects it does not show.
     has_hidden_effects: bool
     enables_gradients: bool
-    # No result is made from another, or is a view of one or of an operand.
-    has_separate_results: bool
+    # To autograd, it is as good as one operator with one result.
+    has_one_end: bool
     views: WeightViews
 
     @classmethod
@@ -68,7 +68,7 @@ class GraphFacts:
             frozenset(n for n in statistics - updated if n.endswith("num_batches_tracked")),
             has_hidden_effects(gm) or not effects.reshaped.isdisjoint(map(id, operands)),
             enables_gradients(gm),
-            _are_separate(outputs_of(gm.graph), operands),
+            _has_one_end(outputs_of(gm.graph), operands),
             WeightViews(gm, examples, effects.written),
         )
 
@@ -109,17 +109,18 @@ class GraphFacts:
         return copy.deepcopy(self.gm, replacements).forward(*args)
 
 
-def _are_separate(outputs: Sequence[object], operands: Sequence[object]) -> bool:
-    """Tell whether autograd can treat each result as a new tensor, made from the operands alone."""
-    taken = storages(list(operands))
-    for node in outputs:
-        if not isinstance(node, fx.Node) or not torch.is_tensor(example := example_of(node)):
-            continue
-        is_used = any(user.op != "output" and not is_scalar(user) for user in node.users)
-        if example.requires_grad and (is_used or example.is_leaf or storages(example) & taken):
-            return False
-        taken |= storages(example)
-    return True
+def _has_one_end(outputs: Sequence[object], operands: Sequence[object]) -> bool:
+    """Tell whether one result has a gradient, and is a new tensor that all operands' go through."""
+    nodes = [node for node in outputs if isinstance(node, fx.Node)]
+    ends = [node for node in nodes if any(t.requires_grad for t in tensors_in(example_of(node)))]
+    if len(ends) != 1:
+        return False
+    end = example_of(ends[0])
+    is_used = any(user.op != "output" and not is_scalar(user) for user in ends[0].users)
+    others = [*operands, *(example_of(node) for node in nodes if node is not ends[0])]
+    differentiable = {id(tensor) for tensor in tensors_in(list(operands)) if tensor.requires_grad}
+    is_new = not is_used and not end.is_leaf and not storages(end) & storages(others)
+    return is_new and differentiable <= leaves_behind(end, operands)
 
 
 def _holder(gm: fx.GraphModule, dotted_name: str) -> torch.nn.Module:

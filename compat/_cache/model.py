@@ -50,23 +50,26 @@ class ModelFinder:
         if RELEASE.keeps_weights:
             layers_alive = weakref.WeakValueDictionary(traced.layers)
             self._only_model = ModelState(traced.weights, {}, layers_alive)
+        self._guarded = {
+            n: traced.weights[n] for n in layout.attributes if n not in layout.unguarded
+        }
         self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
         layers = {key: layer.source for key, layer in layout.layers.items()}
-        parts: list[tuple[Part, Source]] = [*layout.held_weights.items(), *layers.items()]
+        parts: list[tuple[Part, Source]] = [*layout.varying_weights.items(), *layers.items()]
         owners = {part: locate.owner_source(source) for part, source in parts}
         self._owner_sources = {part: owner for part, owner in owners.items() if owner is not None}
         # The names by which the history knows each part and its owner.
-        self.paths = {part: str(locate(source).path) for part, source in parts}
+        self.paths = {p: str(locate(s).path) for p, s in [*parts, *layout.attributes.items()]}
         self.owner_paths = {part: str(locate(s).path) for part, s in self._owner_sources.items()}
         # Calls that agree in their weights and in these objects are taken to have the same layers.
         identifying = list(dict.fromkeys(self._owner_sources.values()))
         for layer in layout.layers.values():
             if layer.has_user_code or not (
-                layout.attributes or layer.inputs & layout.weights.keys()
+                layout.unguarded or layer.inputs & layout.weights.keys()
             ):
                 identifying.append(layer.source)
-        identifying += dict.fromkeys(map(variable_of, layout.attributes.values()))
-        self._follow_attributes = follower(list(layout.attributes.values()))
+        identifying += dict.fromkeys(map(variable_of, layout.unguarded.values()))
+        self._follow_attributes = follower(list(layout.unguarded.values()))
         self._follow_identifying = follower(identifying)
         self._follow_layers = follower(list(layers.values()))
         self._follow_owners = follower(list(self._owner_sources.values()))
@@ -87,6 +90,7 @@ class ModelFinder:
         """Return the model of the running call, to which Dynamo has given these arguments."""
         layout = self._layout
         weights = {name: args[layout.given_positions[name]] for name in layout.weights}
+        weights |= self._guarded
         given = {name: args[layout.given_positions[name]] for name in layout.numbers}
         numbers = {n: value if n in self._integers else value.item() for n, value in given.items()}
         try:
@@ -97,7 +101,7 @@ class ModelFinder:
             layers = dict(zip(layout.layers, self._follow_layers(*scopes), strict=True))
             found = map(_as_owner, self._follow_owners(*scopes))
             owners = dict(zip(self._owner_sources, found, strict=True))
-            weights.update(zip(layout.attributes, self._follow_attributes(*scopes), strict=True))
+            weights.update(zip(layout.unguarded, self._follow_attributes(*scopes), strict=True))
         except NOT_FOUND as error:
             return self._model_out_of_reach(weights, numbers, error)
         is_global = modules.has_global_hooks()
@@ -117,7 +121,7 @@ class ModelFinder:
         """Return what the arguments alone tell of a model that the frame does not lead to."""
         if traced := self._only_model:
             return Model(ModelState({**traced.weights, **weights}, numbers, dict(traced.layers)))
-        if self._layout.attributes:
+        if self._layout.unguarded:
             raise CompatError(UNKNOWN_WEIGHTS) from error
         return Model(ModelState(weights, numbers))
 

@@ -34,6 +34,7 @@ _NOT_FOUND = Problem(
     "not by the compiled function",
     "wrap the outer backend",
 )
+_WITHOUT_COPIES = "compile this function with a backend that does not copy the graph's tensors"
 _AS_INPUTS = "if the backend can take that, pass accept=['{}']"
 
 
@@ -95,7 +96,7 @@ class Policy:
         owners = {id(owner): owner for owner in model.owners.values()}
         temporary = {key for key, owner in owners.items() if is_temporary(owner)}
         for part, owner in model.owners.items():
-            is_dynamos = part in layout.attributes or (layout.attributes and part in layout.layers)
+            is_dynamos = part in layout.unguarded or (layout.unguarded and part in layout.layers)
             if id(owner) in temporary and not is_dynamos:
                 verdict.inputs.add(part)  # torch 2.3 passed these too.
         for name, obstacle in self._findings.lost.items():
@@ -103,8 +104,10 @@ class Policy:
                 verdict.inputs.add(name)
                 lost = "its updates" if obstacle is Obstacle.LOST_WRITES else "its gradient"
                 verdict.add(self._copied_input(name, f"{lost} would go to the backend's copy"))
-            else:
+            elif name in layout.weights:
                 verdict.leave_backend(problem_for(obstacle))
+            else:  # Dynamo's own graph holds it, so it cannot be an input.
+                verdict.leave_backend(problem_for(obstacle)._replace(remedy=_WITHOUT_COPIES))
         return verdict
 
     def judge(
@@ -146,9 +149,10 @@ class Policy:
             mark: object = _Identity(value) if was_replaced else id(value)
             if part in self._layout.resized_weights:
                 mark = mark, state.weights[str(part)].shape
-            if history.is_passing(usage) and usage.arrival:
+            is_guarded = part in self._layout.attributes and part not in self._layout.unguarded
+            if not is_guarded and history.is_passing(usage) and usage.arrival:
                 yield part, usage.arrival
-            elif history.keeps_changing(usage, Change.REPLACED, path, mark):
+            elif not is_guarded and history.keeps_changing(usage, Change.REPLACED, path, mark):
                 yield part, Change.REPLACED
             elif part in updated or history.was_changing(usage, Change.UPDATED, path):
                 digest = digests({path: state.weights[str(part)]})
@@ -164,7 +168,7 @@ class Policy:
         return self._findings.fetches and not self._findings.uses_aot_autograd
 
     def _inline(self, verdict: Verdict, key: int, model: Model) -> None:
-        if self._layout.attributes:  # Dynamo's graph has it as a layer too.
+        if self._layout.unguarded:  # Dynamo's graph has it as a layer too.
             return
         verdict.inputs.add(key)
         name = type(model.state.layers[key]).__name__

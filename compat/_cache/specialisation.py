@@ -111,7 +111,7 @@ class Specialisation:
         self.layout = layout
         self.problems = list(verdict.problems.values())
         self.obstacle = verdict.obstacle
-        sources = {n: s for n, s in layout.held_weights.items() if n not in layout.per_call}
+        sources = {n: s for n, s in layout.varying_weights.items() if n not in layout.per_call}
         self.weights = [model.state.weights[name] for name in sources]
         # The records of the owners whose calls it runs at present.
         self.usages: list[Usage] = []
@@ -135,7 +135,7 @@ class Specialisation:
         needed += [
             model.state.layers[k] for k, layer in layout.layers.items() if layer.has_user_code
         ]
-        if layout.attributes:  # The fast path then holds every module below these.
+        if layout.unguarded:  # The fast path then holds every module below these.
             needed += {id(owner): owner for owner in model.owners.values()}.values()
         drop = functools.partial(_drop, weakref.ref(self))
         self._lifelines = [weakref.ref(value, drop) for value in needed if value is not None]

@@ -19,7 +19,7 @@ def call_of_graph(
 ) -> Call:
     """Return a call of the graph itself. It runs the hooks that the model's layers have now."""
     layout = trace.layout
-    if not model.hooked_layers and not layout.attributes:
+    if not model.hooked_layers and not layout.unguarded:
         return functools.partial(trace.gm.forward, *layout.without_restored(args))
     rebuilt = specialisation.uncompiled or rebuild(trace.gm, layout, model.state)
     if not specialisation.key.changing:

@@ -166,7 +166,7 @@ def choose_route(analysis: Analysis, plan: Plan, reporter: Reporter, may_share: 
     layout = plan.layout
     frame = analysis.guardable.frame if analysis.guardable else None
     barring = next(filter(reporter.bars_backend, plan.problems), None)
-    is_shared_unchecked = layout.attributes and not RELEASE.keeps_weights
+    is_shared_unchecked = layout.unguarded and not RELEASE.keeps_weights
     if is_shared_unchecked and (barring or not may_share):
         raise CompatError(UNKNOWN_WEIGHTS)
     if barring:

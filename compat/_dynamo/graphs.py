@@ -147,8 +147,16 @@ def unguarded_tensors(gm: fx.GraphModule) -> dict[str, Source]:
     It does so on torch 2.4, and under `install_free_tensors`. They go by their nodes' names.
     """
     is_installed = since(8) and torch._dynamo.config.install_free_tensors
-    if not is_installed and not (RELEASE.keeps_weights and not is_ddp_part(gm)):
-        return {}
+    return (
+        own_tensors(gm) if is_installed or (RELEASE.keeps_weights and not is_ddp_part(gm)) else {}
+    )
+
+
+def own_tensors(gm: fx.GraphModule) -> dict[str, Source]:
+    """Return the source of each of the user's tensors that Dynamo's graph holds, by node name.
+
+    Every release holds those with a guarded static address, such as an optimizer's.
+    """
     readers = (node for node in gm.graph.nodes if node.op == "get_attr")
     tensors = (node for node in readers if torch.is_tensor(attribute_of(gm, node.target)))
     sources = {node.name: source_of(gm, node.target) for node in tensors}

@@ -13,6 +13,7 @@ from .._dynamo.operators import OUT_OF_PLACE, SET_GRAD_ENABLED, qualified_name, 
 _RESHAPING = {"unsqueeze_", "squeeze_", "t_", "transpose_", "swapaxes_", "swapdims_"}
 _RESHAPING |= {"resize_", "resize_as_", "as_strided_", "set_", "shallow_copy_data_"}
 _ASSIGNMENTS = (operator.setitem, *OUT_OF_PLACE)
+_ACTING = (".register_hook", ".print", "._print")
 _PURE_MODULES = ("torch.", "operator.", "math.", "getattr", "builtins.")
 _TORCHS_OPERATORS = ("torch.ops.aten.", "torch.ops.prims.", "torch.ops.higher_order.")
 
@@ -59,7 +60,9 @@ def _updates_statistics(node: fx.Node) -> bool:
 
 
 def has_hidden_effects(gm: fx.GraphModule) -> bool:
-    """Tell whether the graph calls a function or a custom operator that is not torch's."""
+    """Tell whether the graph prints, adds a hook, or calls code that is not torch's."""
+    if any(qualified_name(node).removesuffix(".default").endswith(_ACTING) for node in _calls(gm)):
+        return True
     names = (qualified_name(node) for node in _calls(gm) if node.op == "call_function")
     return any(
         not name.startswith(_PURE_MODULES)

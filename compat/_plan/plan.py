@@ -6,13 +6,13 @@ import dataclasses
 import graphlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.examples import hint
-from .._dynamo.graphs import is_ddp_part, outputs_of, unguarded_tensors
+from .._dynamo.graphs import attribute_of, is_ddp_part, outputs_of, own_tensors, unguarded_tensors
 from .._dynamo.guards import Guards
 from .._dynamo.modules import hook_ids, module_id
 from .._dynamo.release import RELEASE
@@ -140,9 +140,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     problems = (*decisions.problems, *arrangement.problems, *output_order.problems)
     if analysis.guardable is None:
         return Plan(layout, problems=problems, pins=arrangement.pins)
-    sources = unguarded_tensors(analysis.gm) | decisions.attributes
-    layout = dataclasses.replace(layout, attributes=sources)
-    attributes = {name: analysis.locate(source).value for name, source in sources.items()}
+    layout, attributes = _with_attributes(layout, analysis, options, decisions)
     state = ModelState(
         {weight.node.name: weight.value for weight in decisions.weights} | attributes,
         {number.node.name: hint(number.value) for number in decisions.numbers},
@@ -150,6 +148,18 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
     )
     guards = _guards(analysis, analysis.guardable, decisions)
     return Plan(layout, state, guards, problems, arrangement.pins)
+
+
+def _with_attributes(
+    layout: Layout, analysis: Analysis, options: Options, decisions: Decisions
+) -> tuple[Layout, dict[str, Any]]:
+    """Return the layout with the weights that Dynamo's own graph holds, and their values."""
+    gm = analysis.gm
+    unguarded = unguarded_tensors(gm) | decisions.attributes
+    watched = own_tensors(gm) if options.watch_weights and not is_ddp_part(gm) else {}
+    values = {n.name: attribute_of(gm, n.target) for n in gm.graph.nodes if n.name in watched}
+    values |= {name: analysis.locate(source).value for name, source in unguarded.items()}
+    return dataclasses.replace(layout, attributes=watched | unguarded, unguarded=unguarded), values
 
 
 def _in_order_of_applying(rewrites: Sequence[Rewrite]) -> tuple[Rewrite, ...]:

@@ -64,9 +64,10 @@ class Layout:
     output_positions: tuple[int, ...] = ()
     # The backend must not get Dynamo's own graph, even if nothing changes.
     needs_copy: bool = False
-    # The weights that Dynamo's own graph holds without a guard, as on torch 2.4 and under
-    # `install_free_tensors`. They go by their `get_attr` nodes' names, or by their dotted names.
+    # The weights that Dynamo's own graph holds, by their `get_attr` nodes' names or dotted names.
     attributes: Mapping[str, Source] = field(default_factory=dict)
+    # Those of them that no guard fixes, as on torch 2.4 and under `install_free_tensors`.
+    unguarded: Mapping[str, Source] = field(default_factory=dict)
     # The attributes that get their values from each call: weights, numbers, or the `PROBE`.
     per_call: frozenset[str] = frozenset()
     # The numbers that the graph computes with as tensors, with their types.
@@ -98,6 +99,11 @@ class Layout:
     def held_weights(self) -> Mapping[str, Source]:
         """Return the source of each weight that the graph holds."""
         return {**self.weights, **self.attributes}
+
+    @property
+    def varying_weights(self) -> Mapping[str, Source]:
+        """Return the held weights that may be other tensors in another call of the trace."""
+        return {**self.weights, **self.unguarded}
 
     @property
     def holds_model(self) -> bool:

@@ -84,6 +84,26 @@ def gradient_penalty(compile_, net):
     return gradient
 
 
+def hook_on_a_weight_without_a_gradient(compile_, net):
+    def distil(x):
+        with torch.no_grad():
+            target = net(x)
+        return net.fc(x) - target
+
+    net.gain.register_hook(lambda gradient: gradient * 2)
+    compile_(distil)(X).sum().backward()
+    compile_(lambda x: (net.fc(x), net.gain * x))(X)[0].sum().backward()
+
+
+def update_a_static_tensor(compile_, net):
+    torch._dynamo.mark_static_address(table := torch.ones(4), guard=True)
+    compiled, results = compile_(lambda x: x * table), []
+    for _ in range(3):
+        results.append(compiled(X))
+        table.add_(1)
+    return results
+
+
 def checkpointed(compile_, net):
     for is_reentrant in (False, True, False):
         x = X.clone().requires_grad_()
@@ -113,6 +133,32 @@ def write_at_a_computed_place(compile_, net):
         for _ in range(2):
             rows, y = compile_(step)(X)
             rows += y
+
+
+def write_through_an_argument(compile_, net):
+    def step(x, row):
+        row.add_(1)
+        return net(x)
+
+    with torch.no_grad():
+        return [compile_(step)(X, row) for row in (torch.ones(4), net.cache[1], net.cache[2])]
+
+
+def hook_in_the_graph(compile_, net):
+    def step(x):
+        y = net.fc(x)
+        y.register_hook(lambda gradient: gradient * 3)
+        return y * net.gain
+
+    compile_(step)(X).sum().backward()
+
+
+def optimizer_step(compile_, net):
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    step = compile_(lambda: optimizer.step())
+    for _ in range(3):
+        net(X).sum().backward()
+        step()
 
 
 @torch.compiler.allow_in_graph
@@ -148,6 +194,8 @@ def compare(program, **options):
         write_into_aliased_results,
         hook_on_features,
         gradient_penalty,
+        hook_on_a_weight_without_a_gradient,
+        update_a_static_tensor,
         pytest.param(checkpointed, marks=CHECKPOINTING),
         computed_weight,
     ],
@@ -163,12 +211,18 @@ def test_it_stays_on_the_backend(program):
     [
         pytest.param(checkpointed_dropout, marks=CHECKPOINTING),
         write_at_a_computed_place,
+        write_through_an_argument,
         training_with_a_hidden_effect,
     ],
 )
 def test_what_cannot_be_made_again_needs_the_weights_as_inputs(program, reads_graph):
     report = compare(program, reads_graph=reads_graph)
     assert bool(report.calls_without_backend) != reads_graph
+
+
+@pytest.mark.parametrize("program", [hook_in_the_graph, optimizer_step])
+def test_effects_reach_the_model_with_or_without_the_backend(program):
+    assert set(compare(program).calls_without_backend) <= {"lost-writes", "lost-gradients"}
 
 
 def test_results_with_eagers_history_have_the_backends_values():
