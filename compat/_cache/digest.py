@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
@@ -17,6 +18,10 @@ from .._dynamo.running.dispatch import is_transformed, plain_parts, without_mode
 
 # Off the CPU, a tensor is read in blocks of so many rows and columns of 32-bit words.
 _ROWS, _COLUMNS = 1024, 4096
+# On the CPU, threads share the tensors from this size on, piece by piece.
+_LARGE_BYTES, _PIECE_BYTES = 2**18, 2**21
+# With less to read than this, a thread saves no more time than its start takes.
+_BYTES_PER_THREAD = 2**23
 _PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
 _xxh3 = xxhash.xxh3_128_digest
 _memory_at = ctypes.pythonapi["PyMemoryView_FromMemory"]
@@ -28,19 +33,59 @@ _READ_ONLY = 0x100
 def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
     """Return for each tensor a value that is equal only while its bits and its memory are."""
     by_name: dict[str, object] = {}
+    large: dict[str, memoryview] = {}
     unusual: dict[str, torch.Tensor] = {}
     for name, tensor in tensors.items():
         is_plain = type(tensor) in _PLAIN_CLASSES and tensor.layout is torch.strided
         if is_plain and tensor.is_cpu and not tensor.is_quantized and _is_one_block(tensor):
-            address = tensor.data_ptr()
-            bits = _xxh3(_memory_at(address, tensor.nbytes, _READ_ONLY)) if address else None
+            address, size, bits = tensor.data_ptr(), tensor.nbytes, None
+            if address and size >= _LARGE_BYTES:
+                large[name] = _memory_at(address, size, _READ_ONLY)
+            elif address:
+                bits = _xxh3(_memory_at(address, size, _READ_ONLY))
             by_name[name] = address, tensor.shape, tensor.dtype, bits
         else:
             unusual[name] = tensor
+    for name, piece_digests in _digests_by_pieces(large).items():
+        by_name[name] = by_name[name], piece_digests
     if unusual:
         with without_modes():
             by_name.update(_digests_by_parts(unusual))
     return by_name
+
+
+def _digests_by_pieces(memories: Mapping[str, memoryview]) -> dict[str, list[bytes]]:
+    """Digest each piece of these memories. The result does not depend on the number of threads."""
+    names, pieces = [], []
+    for name, memory in memories.items():
+        for start in range(0, len(memory), _PIECE_BYTES):
+            names.append(name)
+            pieces.append(memory[start : start + _PIECE_BYTES])
+    by_name: dict[str, list[bytes]] = {name: [] for name in memories}
+    for name, digest in zip(names, _digest_in_threads(pieces), strict=True):
+        by_name[name].append(digest)
+    return by_name
+
+
+def _digest_in_threads(pieces: Sequence[memoryview]) -> list[bytes]:
+    """Digest the pieces with as many threads as torch may use.
+
+    The threads end with the call, so that a process can still be forked.
+    """
+    count = min(torch.get_num_threads(), sum(map(len, pieces)) // _BYTES_PER_THREAD)
+    if count < 2:
+        return _digest_each(pieces)
+    try:
+        with ThreadPoolExecutor(count, thread_name_prefix="compat") as pool:
+            shares = list(pool.map(_digest_each, [pieces[first::count] for first in range(count)]))
+    except RuntimeError:  # The main thread has ended, or the system allows no more threads.
+        return _digest_each(pieces)
+    return [shares[number % count][number // count] for number in range(len(pieces))]
+
+
+def _digest_each(pieces: Sequence[memoryview]) -> list[bytes]:
+    # A hash object lets other threads run meanwhile. Before xxhash 4, `_xxh3` does not.
+    return [xxhash.xxh3_128(piece).digest() for piece in pieces]
 
 
 def _is_one_block(tensor: torch.Tensor) -> bool:

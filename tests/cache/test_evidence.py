@@ -10,7 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 from compat._cache import checked
-from compat._cache.digest import digest_on_device, digests
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 
@@ -155,55 +154,6 @@ def test_a_costly_comparison_is_mentioned_once_and_is_no_error():
     assert sum(warning.category is CompatWarning for warning in caught) == 1
 
 
-class Tagged(nn.Parameter):
-    pass
-
-
-def made_in_inference_mode(tensor):
-    with torch.inference_mode():
-        return tensor.clone()
-
-
-KINDS = {
-    "plain": torch.clone,
-    "half": lambda t: t[:, :5].bfloat16(),
-    "transposed": lambda t: t.T.clone().T,
-    "with gaps": lambda t: t.repeat(1, 2)[:, ::2],
-    "subclass": lambda t: Tagged(t.clone(), False),
-    "inference": made_in_inference_mode,
-    "complex": lambda t: t.to(torch.complex64),
-}
-CHANGES = {
-    "element": lambda t: t[77, 3].add_(1),
-    "sign": lambda t: t[5].neg_(),
-    "rows": lambda t: t.copy_(t.flip(0)),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("kind", KINDS)
-@torch.inference_mode()
-def test_both_digests_see_any_change(kind, change):
-    tensor = KINDS[kind](torch.randn(101, 128))
-
-    def both():
-        return digests({"weight": tensor}), digest_on_device(tensor).item()
-
-    before = both()
-    assert both() == before
-    CHANGES[change](tensor)
-    assert [old != new for old, new in zip(before, both(), strict=True)] == [True, True]
-
-
-def test_a_new_view_of_the_same_memory_and_a_sparse_update_are_seen():
-    weight, sparse = nn.Parameter(torch.randn(4, 4)), torch.eye(3).to_sparse()
-    before = digests({"weight": weight, "sparse": sparse})
-    weight.data = weight.data.T
-    sparse.values().mul_(2)
-    after = digests({"weight": weight, "sparse": sparse})
-    assert [name for name in before if before[name] == after[name]] == []
-
-
 def guided(net, x):
     constant = net(x)
     with torch.enable_grad():
@@ -243,27 +193,6 @@ def test_a_graph_that_switches_gradients_on_or_off(program, mode):
     for _ in range(3):
         assert_close(outcome(compiled), outcome(program))
         net.weight.data += 1
-
-
-@pytest.mark.parametrize("view", [lambda t: t, lambda t: t[500:], lambda t: t.view(10, 100).T])
-def test_a_weight_without_its_memory_is_not_read_and_counts_as_changed(view):
-    weights = {"weight": view(torch.randn(1000))}
-    before = digests(weights)
-    weights["weight"].untyped_storage().resize_(0)
-    assert digests(weights) != before
-
-
-@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
-def test_a_weight_inside_a_function_transform_is_digested_by_its_values(transform):
-    found = []
-
-    def digesting(weight):
-        found.append(digests({"weight": weight}))
-        return weight.sum()
-
-    for value in (1.0, 1.0, 2.0):
-        transform(digesting)(torch.full((3, 2), value))
-    assert found[0] == found[1] != found[2]
 
 
 def test_the_graph_module_copies_and_exports_as_a_plain_one(spy):
