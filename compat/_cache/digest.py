@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 import xxhash
@@ -68,24 +70,30 @@ def _digests_by_pieces(memories: Mapping[str, memoryview]) -> dict[str, list[byt
 
 
 def _digest_in_threads(pieces: Sequence[memoryview]) -> list[bytes]:
-    """Digest the pieces with as many threads as torch may use.
+    """Digest the pieces with as many threads as torch may use, this one among them.
 
     The threads end with the call, so that a process can still be forked.
     """
-    count = min(torch.get_num_threads(), sum(map(len, pieces)) // _BYTES_PER_THREAD)
-    if count < 2:
-        return _digest_each(pieces)
-    try:
-        with ThreadPoolExecutor(count, thread_name_prefix="compat") as pool:
-            shares = list(pool.map(_digest_each, [pieces[first::count] for first in range(count)]))
-    except RuntimeError:  # The main thread has ended, or the system allows no more threads.
-        return _digest_each(pieces)
-    return [shares[number % count][number // count] for number in range(len(pieces))]
+    waiting = deque(enumerate(pieces))
+    by_number: dict[int, bytes] = {}
 
+    def digest_waiting_pieces() -> None:
+        with suppress(IndexError):  # No piece is left.
+            while True:
+                number, piece = waiting.popleft()
+                # A hash object lets other threads run meanwhile. Before xxhash 4, `_xxh3` does not.
+                by_number[number] = xxhash.xxh3_128(piece).digest()
 
-def _digest_each(pieces: Sequence[memoryview]) -> list[bytes]:
-    # A hash object lets other threads run meanwhile. Before xxhash 4, `_xxh3` does not.
-    return [xxhash.xxh3_128(piece).digest() for piece in pieces]
+    helpers = min(torch.get_num_threads(), sum(map(len, pieces)) // _BYTES_PER_THREAD) - 1
+    if helpers < 1:
+        digest_waiting_pieces()
+    else:
+        with ThreadPoolExecutor(helpers, thread_name_prefix="compat") as pool:
+            with suppress(RuntimeError):  # The main thread has ended, or no thread can start.
+                for _ in range(helpers):
+                    pool.submit(digest_waiting_pieces)
+            digest_waiting_pieces()
+    return [by_number[number] for number in range(len(pieces))]
 
 
 def _is_one_block(tensor: torch.Tensor) -> bool:
