@@ -102,7 +102,7 @@ class _AotAutograd:
             code: Code = aot_autograd(**keywords)(module, example_inputs, **options)
             return code
 
-        return lower("aot_autograd", call, gm, len(example_inputs), _completed(self.kwargs))
+        return lower("aot_autograd", call, gm, example_inputs, _completed(self.kwargs))
 
     def __deepcopy__(self, memo: object) -> _AotAutograd:
         """Return the backend itself, as on torch 2.3. A copy would make Dynamo compile again."""
@@ -143,7 +143,7 @@ def aot_module_simplified(
         code: Code = simplified(module, args, **keywords)
         return code
 
-    return lower("aot_module_simplified", call, mod, len(args), _completed(keywords))
+    return lower("aot_module_simplified", call, mod, args, _completed(keywords))
 
 
 def _completed(keywords: Keywords) -> Keywords:

@@ -81,7 +81,7 @@ entry = pytest.mark.parametrize("enter", [through_compile, through_optimize])
 
 
 @entry
-def test_the_main_job(enter, spy):
+def test_the_reported_product_through_each_entry_point(enter, spy):
     def fn(x, y):
         return torch.matmul(x, y)
 

@@ -23,6 +23,7 @@ from .._dynamo.inputs import (
 from .._dynamo.modules import Modules, is_sharded
 from .._dynamo.release import RELEASE
 from .._dynamo.sources import Locator, is_gradient, size_path
+from .._dynamo.trace_order import restore_trace_order
 from .._layers.matching import Matcher
 from .._layers.regions import Region, find_regions
 from .._records import Input, Kind, tensor_paths
@@ -41,6 +42,8 @@ def analyse(gm: fx.GraphModule, restores_inputs: bool = False) -> Analysis:
     With `restores_inputs`, Dynamo's inputs are followed by those that only 2.3 passed.
     """
     frame = current_frame(gm)
+    if frame and restores_inputs:
+        restore_trace_order(frame, gm)
     locate = Locator(frame.locals, frame.globals) if frame else Locator({}, {})
     inputs = describe_inputs(gm.graph, locate)
     traced = dropped.symbolic_values(frame, locate)
@@ -190,8 +193,7 @@ def _is_owned(graph_input: GraphInput, walked: WalkedFrame | None) -> bool:
         return True
     if graph_input.role != "tensor" or graph_input.location.is_owned or walked is None:
         return False
-    # Dynamo has since taken to marking any tensor that it has met on a module.
-    return is_marked_static(graph_input.value) and not walked.modules.has_tensor(graph_input.value)
+    return is_marked_static(graph_input.value)
 
 
 def _is_replaced(weight: GraphInput, walk: WalkResult) -> bool:

@@ -43,6 +43,8 @@ def call_without_kernel(node: fx.Node) -> Outcome:
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if not all(is_plain_tensor(tensor) and hint(tensor.numel()) for tensor in tensors):
         return Outcome.KEPT
+    if any(tensor.dim() > result.dim() for tensor in tensors):  # Products would keep its axes.
+        return Outcome.KEPT
     node.target = _attention_without_kernel
     node.kwargs = {**node.kwargs, "axes": aten.axes_by_stride(result)}
     return Outcome.DONE

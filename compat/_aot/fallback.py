@@ -6,7 +6,7 @@ import contextlib
 import functools
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import fx, nn
@@ -40,8 +40,10 @@ def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result |
     return None
 
 
-def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Keywords) -> Code:
-    """Lower a module that takes `count` arguments, with the function of torch's that has this name.
+def lower(
+    name: str, call: Lowering, module: nn.Module, args: Sequence[object], keywords: Keywords
+) -> Code:
+    """Lower a module for these example arguments, with the function of torch's that has this name.
 
     If that fails anywhere but in the user's code, torch lowers it again without compat. Only
     the compilation is repeated, and no call of the graph.
@@ -51,7 +53,7 @@ def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Ke
     if function is None:
         return module.forward
     try:
-        return _lower_as_on_2_3(functools.partial(call, function), module, count, keywords)
+        return _lower_as_on_2_3(functools.partial(call, function), module, args, keywords)
     except Exception as error:
         if not _is_compats(error):
             raise
@@ -65,11 +67,14 @@ def lower(name: str, call: Lowering, module: nn.Module, count: int, keywords: Ke
 
 
 def _lower_as_on_2_3(
-    call: Callable[[nn.Module, Keywords], Code], module: nn.Module, count: int, keywords: Keywords
+    call: Callable[[nn.Module, Keywords], Code],
+    module: nn.Module,
+    args: Sequence[object],
+    keywords: Keywords,
 ) -> Code:
     translator = Translator(keywords["decompositions"])
     names = "fw_compiler", "bw_compiler", "inference_compiler", "partition_fn"
-    hooks = AotHooks(running.origin_of(module, count), translator, *map(keywords.get, names))  # type: ignore[arg-type]
+    hooks = AotHooks(running.origin_of(module, args), translator, *map(keywords.get, names))  # type: ignore[arg-type]
     if not RELEASE.is_reference:
         module = translator.with_old_calls(module)
         keywords = keywords | {"decompositions": translator.tracing_table}

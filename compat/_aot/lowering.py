@@ -72,7 +72,7 @@ class AotHooks:
             reporting.label_backward_inputs(self._backward.gm, checks.gm)
             reporting.announce(self.origin.function, "backward", self._backward, None)
         adjustments = results.forward_adjustments(gm, self._result_count)
-        return self._compile(self.fw_compiler, checks, examples, adjustments)
+        return self._compile(self.fw_compiler, checks, self._as_given(examples), adjustments)
 
     def _compile_backward(self, gm: fx.GraphModule, examples: Sequence[object]) -> Code:
         """Compile the backward graph.
@@ -92,7 +92,14 @@ class AotHooks:
             self.translator.rewrite_nodes(gm)
         checks = self._label("inference", gm)
         adjustments = results.forward_adjustments(gm, len(outputs_of(gm.graph)))
-        return self._compile(self.inference_compiler, checks, examples, adjustments)
+        return self._compile(self.inference_compiler, checks, self._as_given(examples), adjustments)
+
+    def _as_given(self, examples: Sequence[object]) -> Sequence[object]:
+        """Return the examples as parameters, and with `requires_grad`, where the real ones are."""
+        if RELEASE.is_reference or len(examples) != len(self.origin.kinds):
+            return examples  # AOTAutograd has added or merged inputs.
+        pairs = zip(self.origin.kinds, examples, strict=True)
+        return [kind.given_to(example) for kind, example in pairs]
 
     def _label(self, stage: str, gm: fx.GraphModule) -> Checks:
         """Return a forward or inference graph as its compiler gets it, and report it."""

@@ -35,8 +35,9 @@ def trace(
     if prepared is None:
         return tracer(function, table)
     translator, function = prepared
-    gm = tracer(function, translator.tracing_table)
-    return attempt(_TASK, _OUTCOME, functools.partial(_translated_copy, gm, translator)) or gm
+    with aten.dropping_foreign_guards():
+        gm = tracer(function, translator.tracing_table)
+        return attempt(_TASK, _OUTCOME, functools.partial(_translated_copy, gm, translator)) or gm
 
 
 def translated(gm: fx.GraphModule) -> fx.GraphModule:

@@ -17,7 +17,7 @@ from .._base.code import Code
 from .._base.function import TracedFunction
 from .._dynamo import floats, tracing
 from .._dynamo.baking import SizeWatch
-from .._dynamo.graphs import InputWatch, forget_arguments
+from .._dynamo.graphs import InputWatch, forget_arguments, forget_random_id
 from .._dynamo.layer_copies import tensors_of
 from .._options import Options
 from .._problems.problem import Problem
@@ -77,6 +77,7 @@ class BackendCall:
     ) -> Compiled:
         """Compile a graph that has this layout and holds this state."""
         gm = rebuilt.gm
+        forget_random_id(gm)
         report = watching.announce(self.function, gm, layout, state, self.tally)
         if layout.keeps_graph:
             UNCHANGED_GRAPHS[gm] = list(layout.inputs.values())

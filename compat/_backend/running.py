@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -11,6 +11,7 @@ from torch import fx, nn
 from .._analysis.analyse import analyse, weight_paths
 from .._base.function import TracedFunction
 from .._dynamo import tracing
+from .._dynamo.examples import TensorKind
 from .._problems.problem import Problem
 from .._problems.reporter import Reporter
 from .._records import Input
@@ -54,16 +55,19 @@ class GraphOrigin(NamedTuple):
     # What AOTAutograd will pass to the forward graph: the module's weights, and then its inputs.
     weights: list[Input]
     inputs: list[Input]
+    # What kind of tensor each of those is, in the same order.
+    kinds: list[TensorKind]
     # Returns the context manager in which to call the user's compilers.
     isolation: Callable[[], contextlib.AbstractContextManager[object]]
 
 
-def origin_of(module: nn.Module, argument_count: int) -> GraphOrigin:
+def origin_of(module: nn.Module, args: Sequence[object]) -> GraphOrigin:
     """Return where a module that `compat.aot` is about to lower has come from."""
     running = RUNNING.get(None)
     paths = running.call.weight_paths if running else {}
     listings = module.named_parameters, module.named_buffers
-    names = [name for listing in listings for name, _ in listing(remove_duplicate=False)]
+    weights = dict(item for listing in listings for item in listing(remove_duplicate=False))
+    names = list(weights)
     # A further model is compiled without a frame, so it reuses the first model's paths.
     if not paths.keys() >= set(names):
         paths.update(weight_paths(module, names))
@@ -71,11 +75,14 @@ def origin_of(module: nn.Module, argument_count: int) -> GraphOrigin:
         function, inputs = TracedFunction.guessed(module.graph), graph_inputs(module)
     else:
         function = TracedFunction(None, "?", 0, type(module).__name__)
-        inputs = [Input("argument", f"args[{index}]") for index in range(argument_count)]
+        inputs = [Input("argument", f"args[{index}]") for index in range(len(args))]
     if running:
         function, running.is_lowered_by_compat = running.call.function, True
     isolation = _without_context if hidden_context() else contextlib.nullcontext
-    return GraphOrigin(function, [Input("weight", paths[n]) for n in names], inputs, isolation)
+    kinds = [TensorKind.of(value) for value in (*weights.values(), *args)]
+    return GraphOrigin(
+        function, [Input("weight", paths[n]) for n in names], inputs, kinds, isolation
+    )
 
 
 def _without_context() -> contextlib.AbstractContextManager[object]:

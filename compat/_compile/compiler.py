@@ -49,7 +49,9 @@ class Compiler:
 
     def __init__(self, backend: object, options: Options) -> None:
         vendor = _vendor_or_none(backend)
-        defaults = Options(isolate=vendor.isolate, reads_graph=vendor.reads_graph)
+        # On torch 2.3 every vendor's backend works as it is, so the defaults change nothing there.
+        isolate = vendor.isolate and not RELEASE.is_reference
+        defaults = Options(isolate=isolate, reads_graph=vendor.reads_graph)
         self._options = options.over(defaults)
         self._reporter = Reporter(options.accept, options.strict, bool(self._options.reads_graph))
         # Dynamo may pass a graph again when its frame is gone.

@@ -25,6 +25,28 @@ class Dimension(NamedTuple):
     expression: Hashable
 
 
+class TensorKind(NamedTuple):
+    """What the examples that torch 2.3 gave an ATen compiler showed of the real tensors."""
+
+    is_parameter: bool
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, value: object) -> TensorKind:
+        """Return the kind of a tensor. Any other value is of the plain kind."""
+        requires_grad = isinstance(value, torch.Tensor) and value.requires_grad
+        return cls(isinstance(value, torch.nn.Parameter), requires_grad)
+
+    def given_to(self, example: Any) -> object:
+        """Return the example as a tensor of this kind, which later releases have detached."""
+        if not is_plain_tensor(example) or TensorKind.of(example) == self:
+            return example
+        with example.fake_mode:
+            if self.is_parameter:
+                return torch.nn.Parameter(example.detach(), self.requires_grad)
+            return example.detach().requires_grad_(self.requires_grad)
+
+
 def example_of(node: fx.Node) -> Any:
     """Return the fake tensor or number that Dynamo has noted for a node, or None."""
     return node.meta.get("example_value")

@@ -70,8 +70,14 @@ def asks_for_constants(error: Exception) -> bool:
     return since(6) and isinstance(error, torch._dynamo.exc.TensorifyScalarRestartAnalysis)
 
 
-def cancel_restart() -> None:
-    _listed().clear()
+def listed_floats() -> frozenset[str]:
+    """Return the floats that are on the list now."""
+    return frozenset(_listed())
+
+
+def cancel_restart(earlier: frozenset[str]) -> None:
+    """Take off the list what a backend has added to these earlier entries."""
+    _listed().intersection_update(earlier)
 
 
 def withdraw_requests() -> None:

@@ -130,11 +130,6 @@ class Frame:
             for instruction in (dis.get_instructions(self.code) if self.code.co_freevars else ())
         )
 
-    @property
-    def fills_objects(self) -> bool:
-        """Tell whether the code that Dynamo generates assigns to any object, new or passed in."""
-        return self.output is not None and not self.output.side_effects.is_empty()
-
     def assigns_to(self, value: object) -> bool:
         """Tell whether the traced code changes this object's attributes or items."""
         effects = self.output.side_effects

@@ -127,6 +127,11 @@ def forget_arguments(graph: fx.Graph) -> None:
         node.meta.pop("grapharg", None)
 
 
+def forget_random_id(gm: fx.GraphModule) -> None:
+    """Drop the random name that Dynamo notes, with which no two saved graphs would be equal."""
+    gm.meta.pop("backend_id", None)
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 

@@ -83,9 +83,9 @@ def is_marked_dynamic(tensor: torch.Tensor) -> bool:
 
 
 def is_marked_static(tensor: object) -> bool:
-    """Tell whether `mark_static_address` was called on it.
+    """Tell whether the user has called `mark_static_address` on it, with a guard as on torch 2.3.
 
-    Dynamo itself marks every parameter as unguarded, which does not count.
+    Dynamo itself leaves the unguarded mark on each tensor that it meets in a module, for good. So
+    that mark only shows what has been compiled before.
     """
-    mark = instance_dict(tensor).get("_dynamo_static_input_type")
-    return mark == "guarded" or (mark is not None and not is_a(tensor, nn.Parameter))
+    return instance_dict(tensor).get("_dynamo_static_input_type") == "guarded"

@@ -7,7 +7,6 @@ import functools
 import operator
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -34,9 +33,6 @@ class Modules:
         ]
         self.by_id: dict[int, nn.Module] = {id(v.value): v.value for v in module_variables}
         self._sources = {id(v.value): v.source for v in module_variables}
-        local_modules: list[Any] = [v for v in frame.locals.values() if static.is_a(v, nn.Module)]
-        self._roots: list[nn.Module] = [*local_modules, *self.by_id.values()]
-        self._tensor_ids: set[int] | None = None
         # A hook on one layer, or an assignment to it, made 2.3 trace through its whole class.
         self._inlined_classes = {
             type(m) for m in self.by_id.values() if has_hooks(m) or frame.assigns_to(m)
@@ -44,15 +40,6 @@ class Modules:
 
     def source(self, module: nn.Module) -> Source:
         return self._sources.get(id(module))
-
-    def has_tensor(self, tensor: object) -> bool:
-        """Tell whether the tensor is a buffer or an attribute of one of the modules."""
-        if self._tensor_ids is None:
-            modules = {id(m): m for root in self._roots for m in root.modules()}.values()
-            self._tensor_ids = {
-                id(v) for m in modules for v in (*m._buffers.values(), *vars(m).values())
-            }
-        return id(tensor) in self._tensor_ids
 
     def is_layer(self, module: nn.Module) -> bool:
         """Tell whether a call was a `call_module` node, as in `NNModuleVariable`."""

@@ -19,6 +19,10 @@ def constant_nodes(
         operands = node.all_input_nodes
         if node.op == "call_method" and node.target == "item" and operands[0].name in floats:
             values[node.name] = floats[operands[0].name]
+        elif node.op == "call_method" and all(operand.name in values for operand in operands):
+            # FX would write `5.bit_length()`, which Python cannot read.
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: values[n.name])
+            values[node.name] = getattr(args[0], node.target)(*args[1:], **kwargs)
         elif (
             node.op == "call_function"
             and (operands or qualified_name(node).startswith(("operator.", "math.")))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import fx
 
-from .._analysis.result import Analysis
+from .._analysis.result import Analysis, WalkedFrame
 from .._dynamo.examples import example_of, hint
 from .._dynamo.graphs import is_ddp_part, outputs_of
+from .._dynamo.outcome import Outcome
 from .._options import Options
 from .._problems.problem import Problem
 from .._walk.result import Output
@@ -33,22 +36,55 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
     # An outer backend may pass a copy of the graph, whose nodes have the same names.
     if len(names) < 2 or sorted(node.name for node in traced) != sorted(names):
         return OutputOrder()
-    expected = walked.walk.outputs
-    placed = _placed(expected, traced)
+    placed = _placed(walked.walk.outputs, traced)
     lost = [node for node in traced if node not in placed and _is_computed_tensor(node)]
-    # One output is left, and so is one value whose node the walk does not know.
-    if len(lost) == 1 and expected.count(None) == 1:
-        placed = _placed([lost[0] if output is None else output for output in expected], traced)
-        lost = []
-    positions = _permuted(names, [node.name for node in placed])
-    # Without stores, every release returns the values in the order of the result.
-    if lost and walked.frame.fills_objects:
-        text = (
-            "torch 2.3's order of outputs is not certain, because no code was seen to return or "
-            f"store the result of {lost[0].name}"
-        )
-        return OutputOrder(positions, (Problem("uncertain-outputs", text, RECORD_A_PIN),))
-    return OutputOrder(positions)
+    if not lost or walked.frame.output is None:
+        return OutputOrder(_permuted(names, [node.name for node in placed]))
+    nodes, is_certain = _as_dynamo_has_them(walked)
+    returned = set(traced)
+    positions = _permuted(names, [node.name for node in dict.fromkeys(nodes) if node in returned])
+    if is_certain:
+        return OutputOrder(positions)
+    text = (
+        "torch 2.3's order of outputs is not certain, because the code stores results in several "
+        "objects, and compat could not follow it to them"
+    )
+    return OutputOrder(positions, (Problem("uncertain-outputs", text, RECORD_A_PIN),))
+
+
+def _as_dynamo_has_them(walked: WalkedFrame) -> tuple[list[fx.Node], bool]:
+    """Return the nodes in Dynamo's final state in 2.3's order, and whether that order is certain.
+
+    Dynamo knows which node each value is. But it meets given objects at other moments than 2.3
+    did, so the order of the stores comes from the walk.
+    """
+    outcome = Outcome(walked.frame)
+    values = outcome.values(walked.walk.variable_names)
+    stores = outcome.stores()
+    # Distinct tensors and nothing else were unpacked onto the stack, which takes them in reverse.
+    if not stores and not walked.frame.changes_objects and outcome.are_distinct_tensors(values):
+        values.reverse()
+    returned = outcome.nodes_in(values)
+    stores = [store for store in stores if not set(store.nodes).issubset(returned)]
+    ranks = walked.walk.store_ranks
+    places = {output: place for place, output in enumerate(walked.walk.outputs)}
+    ranked = []
+    rank = 0
+    unmet = []
+    for store in stores:
+        known = [ranks[key] for key in (store.given_id, *store.nodes) if key in ranks]
+        if known:
+            rank = known[0]
+        elif not walked.walk.is_complete:
+            rank = sys.maxsize
+            unmet.append(store)
+        # This torch keeps a module's buffers apart from its other attributes.
+        first_place = min(places.get(node, len(places)) for node in store.nodes)
+        ranked.append(((rank, first_place if known else len(places)), store))
+    ranked.sort(key=operator.itemgetter(0))
+    # New objects are made in the same order on every release.
+    is_certain = len(unmet) < 2 or all(store.given_id is None for store in unmet)
+    return returned + [node for _, store in ranked for node in store.nodes], is_certain
 
 
 def as_pinned(

@@ -73,7 +73,10 @@ class StandIn:
         if self.dtype is None:
             return numbers[0]
         rank = len(numbers) // 2
-        # Its memory is never touched, so the system does not commit it.
-        return torch.empty_strided(
-            numbers[:rank], numbers[rank:], dtype=self.dtype, device=self.device
-        )
+        sizes = numbers[:rank]
+        strides = numbers[rank:]
+        template = torch.empty_strided(sizes, strides, dtype=self.dtype, device="meta")
+        # Under deterministic algorithms `torch.empty` fills its memory. A bare storage is never
+        # touched, so the system does not commit it.
+        memory = torch.UntypedStorage(template.untyped_storage().nbytes(), device=self.device)
+        return torch.empty(0, dtype=self.dtype, device=self.device).set_(memory, 0, sizes, strides)

@@ -27,7 +27,6 @@ from .state import Walk
 from .values import (
     UNKNOWN,
     Bound,
-    CannotFollow,
     Cell,
     Function,
     Keywords,
@@ -35,6 +34,7 @@ from .values import (
     Object,
     OutOfBudget,
     Polyfill,
+    Raised,
     ReachedBreak,
     Tensor,
     Value,
@@ -143,9 +143,9 @@ def _call_python_function(
     depth = len(walk.frames)
     try:
         return _enter(walk, function, args, kwargs)
-    except OutOfBudget:
+    except (OutOfBudget, Raised, ReachedBreak):
         raise
-    except CannotFollow:
+    except Exception:
         del walk.frames[depth:]
         return rules.opaque_call(walk, args, kwargs)
 

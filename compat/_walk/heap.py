@@ -44,7 +44,7 @@ class Heap:
         self.tracked: dict[int, object] = {}
         self.created: set[int] = set()
         # The walk's value by a live one's id. Those are kept too, so that their ids stay their own.
-        self._values: dict[int, Value] = {}
+        self.values: dict[int, Value] = {}
         self._live_values: list[object] = []
         self._loads = itertools.count()
 
@@ -78,10 +78,10 @@ class Heap:
         if type(value.live) is int:
             self.realised.setdefault(NumberKey(str(value.path)), value)
             return value.live
-        if id(value.live) not in self._values:
+        if id(value.live) not in self.values:
             self._live_values.append(value.live)
-            self._values[id(value.live)] = self.track(self._convert(value))
-        known = self._values[id(value.live)]
+            self.values[id(value.live)] = self.track(self._convert(value))
+        known = self.values[id(value.live)]
         if isinstance(known, Object) and value.path and id(value.live) in self.realised:
             known.path = value.path  # A module's members are named by the latest way to it.
         return known

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._base.code import Code
@@ -50,7 +50,7 @@ class Machine:
             walk.heap.track(self.cells[name], is_created=True)
         self.stack: list[Any] = []
         self.blocks: list[tuple[int, int, int]] = []
-        self.yielded: list[Value] = []
+        self.yielded: Iterable[Value] | None = None
         self.handling: type = RuntimeError
         self.next = 0
         self.result = MISSING
@@ -70,10 +70,27 @@ class Machine:
 
     def run(self) -> Value:
         """Run the function to its end, and return its result."""
+        if self.code.co_flags & inspect.CO_GENERATOR:
+            # 2.3 ran a generator to its end when it was called.
+            return protocols.run_ahead(self.generate())
+        self.resume()
+        result: Value = self.result
+        return result
+
+    def generate(self) -> Iterator[Value]:
+        """Yield what the generator yields."""
+        while self.result is MISSING:
+            self.resume()
+            yielded = self.yielded
+            self.yielded = None
+            yield from yielded or ()
+
+    def resume(self) -> None:
+        """Run the function until it returns or yields."""
         walk = self.walk
         ends_at_break = not walk.frames and walk.trace.frame.break_line is not None
         walk.enter(self)
-        while self.result is MISSING:
+        while self.result is MISSING and self.yielded is None:
             op = self.ops[self.next]
             if ends_at_break and walk.cursor.finished:
                 self.stop_at_break(op)
@@ -84,8 +101,6 @@ class Machine:
             except Raised as raised:
                 self.unwind(op, raised)
         walk.frames.pop()
-        # 2.3 ran a generator to its end when it was called.
-        return iter(self.yielded) if self.code.co_flags & inspect.CO_GENERATOR else self.result
 
     def stop_at_break(self, op: Op) -> None:
         """Raise ReachedBreak at the instruction that broke the graph, or else on its line."""
@@ -345,11 +360,11 @@ class Machine:
         self.result = self.stack.pop()
 
     def do_yield(self) -> None:
-        self.yielded.append(self.stack.pop())
+        self.yielded = [self.stack.pop()]
         self.stack.append(None)
 
     def do_yield_from(self) -> None:
-        self.yielded.extend(protocols.unpack(self.walk, self.stack[-2]))
+        self.yielded = protocols.iterate(self.walk, rules.operand(self.walk, self.stack[-2]))
 
     def do_push_block(self, target: int, above: int = 0) -> None:
         self.blocks.append((target, len(self.stack) - above, 6))

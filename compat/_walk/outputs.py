@@ -50,6 +50,19 @@ def at_return(walk: Walk, result: Value, variables: Mapping[str, Cell]) -> list[
     return _rebuilding(walk, result)
 
 
+def store_ranks(walk: Walk) -> dict[int | fx.Node, int]:
+    """Return when the code met each object, by a given object's id and by each node in it."""
+    ranks: dict[int | fx.Node, int] = {}
+    for rank, holder in enumerate(walk.heap.tracked.values()):
+        for part in _parts(walk, _contents(holder)):
+            if isinstance(part, Tensor) and part.node is not None:
+                ranks.setdefault(part.node, rank)
+    positions = {key: rank for rank, key in enumerate(walk.heap.tracked)}
+    for live_id, value in walk.heap.values.items():
+        ranks[live_id] = positions[id(value)]
+    return ranks
+
+
 def _is_assigned(name: str, cell: Cell) -> bool:
     """Tell whether the variable has a value other than the one that the frame was given."""
     is_as_given = isinstance(cell.value, Loaded) and cell.value.path == local_path(name)

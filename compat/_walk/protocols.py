@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import operator
 import types
 from collections.abc import Iterator
@@ -28,6 +29,9 @@ from .values import (
 )
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+# So many items of a generator or a `map` are computed at once.
+MAX_ITEMS_AHEAD = 4096
 
 
 def type_of(value: Value) -> Any:
@@ -192,6 +196,17 @@ def unpack(walk: Walk, value: Value, count: Value = UNKNOWN) -> list[Value]:
         walk.count_step()
         items.append(item)
     return items
+
+
+def run_ahead(items: Iterator[Value]) -> Iterator[Value]:
+    """Compute an iterator's items now, as 2.3 did. Past a limit the rest wait until they are used.
+
+    Newer Dynamo also traces endless iterators, of which the code takes only the first items.
+    """
+    first_items = list(itertools.islice(items, MAX_ITEMS_AHEAD))
+    if len(first_items) < MAX_ITEMS_AHEAD:
+        return iter(first_items)
+    return itertools.chain(first_items, items)
 
 
 def mapping(walk: Walk, value: Value) -> dict[Any, Value]:

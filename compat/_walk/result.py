@@ -89,6 +89,10 @@ class WalkResult:
     measured: frozenset[Key]
     # What 2.3 returned, in order and with repeats. Integers may also be constants.
     outputs: tuple[Output, ...]
+    # The frame's variables, by their first assignment.
+    variable_names: tuple[str, ...]
+    # When the code met each object that it may change: by its id, and by each node stored in it.
+    store_ranks: Mapping[int | fx.Node, int]
     doubt: Doubt | None
     is_complete: bool
     # An `autograd.Function` gets one tensor, which needs a gradient, in two places.

@@ -49,7 +49,30 @@ def walk(trace: Trace) -> WalkResult:
         doubts = (rival.findings.doubt for rival in attempts if not rival.findings.is_complete)
         if lost := next(filter(None, doubts), None):
             best.findings.doubt = lost._replace(certain_count=0)
-    return best.result()
+    return _result(best)
+
+
+def _result(walk: Walk) -> WalkResult:
+    """Return what one attempt has found."""
+    findings = walk.findings
+    loaded = sorted(findings.loads, key=lambda key: findings.loads[key].number)
+    return WalkResult(
+        realised=dict(walk.heap.realised),
+        loads={key: findings.loads[key].after for key in loaded},
+        size_reads=tuple(findings.size_reads),
+        mirrored=dict(findings.mirrored),
+        calls=tuple(findings.calls),
+        function_calls=dict(findings.function_calls),
+        operands=dict(findings.operands),
+        changed=frozenset(findings.changed),
+        measured=frozenset(findings.measured),
+        outputs=tuple(findings.outputs),
+        variable_names=findings.variable_names,
+        store_ranks=outputs.store_ranks(walk),
+        doubt=findings.doubt,
+        is_complete=findings.is_complete,
+        repeats_function_operand=findings.repeats_function_operand,
+    )
 
 
 def _attempt(trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool]) -> Walk:
@@ -86,6 +109,7 @@ def _run_frame(walk: Walk) -> list[Value]:
     try:
         result = machine.run()
     except ReachedBreak:
+        walk.findings.variable_names = tuple(machine.cells)
         walk.findings.outputs = outputs.at_break(walk, machine.stack, machine.cells)
         live = [*machine.stack, *(cell.value for cell in machine.cells.values())]
         return [value for value in live if isinstance(value, Tensor)]

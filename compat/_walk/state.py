@@ -14,7 +14,7 @@ from .._layers.matching import LayerCall, Operand
 from .cursor import Cursor
 from .decode import Program
 from .heap import Heap
-from .result import Doubt, FunctionCall, Output, SizeRead, Trace, WalkResult
+from .result import Doubt, FunctionCall, Output, SizeRead, Trace
 from .values import Cell, Keywords, Load, OutOfBudget, Tensor, Value
 
 # docs/convention.md compares these with a real model.
@@ -72,6 +72,7 @@ class Findings:
     changed: set[int] = field(default_factory=set)
     measured: set[Key] = field(default_factory=set)
     outputs: list[Output] = field(default_factory=list)
+    variable_names: tuple[str, ...] = ()
     doubt: Doubt | None = None
     is_complete: bool = False
     repeats_function_operand: bool = False
@@ -144,22 +145,3 @@ class Walk:
         line = self.frames[-1].line if self.frames else code.co_firstlineno
         certain_count = len(self.heap.realised) if certain_count is None else certain_count
         self.findings.doubt = self.findings.doubt or Doubt(reason, code, line, certain_count)
-
-    def result(self) -> WalkResult:
-        findings = self.findings
-        loaded = sorted(findings.loads, key=lambda key: findings.loads[key].number)
-        return WalkResult(
-            dict(self.heap.realised),
-            {key: findings.loads[key].after for key in loaded},
-            tuple(findings.size_reads),
-            dict(findings.mirrored),
-            tuple(findings.calls),
-            dict(findings.function_calls),
-            dict(findings.operands),
-            frozenset(findings.changed),
-            frozenset(findings.measured),
-            tuple(findings.outputs),
-            findings.doubt,
-            findings.is_complete,
-            findings.repeats_function_operand,
-        )

@@ -2,6 +2,7 @@
 
 import json
 
+import conformance
 import pytest
 import torch
 from effects import Box, Cache, Decoder, Stores, new_object, two_objects
@@ -136,8 +137,20 @@ def test_doubt_warns_and_keeps_the_graph_from_the_backend(monkeypatch, spy):
     with pytest.warns(
         CompatWarning, match=r"order of outputs is not certain.*\[uncertain-outputs]"
     ):
-        check_new_object(wrap(spy))
+        torch.compile(two_objects, backend=wrap(spy))(*tensors(1), Box(), Box())
     assert not spy.graphs
+
+
+@since(4)
+@pytest.mark.parametrize("suite", ["effects", pytest.param("stores-0-40", marks=pytest.mark.slow)])
+def test_dynamos_own_state_gives_the_same_order_as_the_walk(monkeypatch, suite):
+    def outputs_of_each_program():
+        runs = [conformance.observe(make, wrap)[1] for make in conformance.load(suite).values()]
+        return [[run["outputs"] for run in program] for program in runs]
+
+    expected = outputs_of_each_program()
+    monkeypatch.setattr("compat._plan.outputs._placed", lambda walked_outputs, nodes: [])
+    assert outputs_of_each_program() == expected
 
 
 def test_a_pin_replays_any_order(tmp_path, spy):

@@ -4,7 +4,8 @@ import contextlib
 
 import conformance
 import pytest
-from support import TORCH
+import torch
+from support import TORCH, since
 
 from compat.backend import wrap
 from compat.errors import CompatWarning
@@ -52,6 +53,27 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_program(program):
+    check_program(program)
+
+
+@pytest.mark.slow
+@since(16)
+@pytest.mark.parametrize("setting", ["nested_graph_breaks", "canonicalize_output_graph_node_order"])
+@pytest.mark.parametrize("suite", conformance.SUITES)
+def test_programs_under_a_setting_that_may_become_the_default(suite, setting):
+    with torch._dynamo.config.patch({setting: True}):
+        for name, old in conformance.recorded(suite).items():
+            if (setting, name) == (
+                "nested_graph_breaks",
+                "break_in_helper",
+            ):  # It has fewer graphs.
+                missed, new = conformance.misses(conformance.load(suite)[name], old, wrap)
+                assert new and "result" not in missed
+            else:
+                check_program(f"{suite}/{name}")
+
+
+def check_program(program):
     suite, name = program.split("/")
     if suite in NEEDS:
         pytest.importorskip(NEEDS[suite])

@@ -180,14 +180,46 @@ def sparing_dynamos_guards(values: Sequence[Any]) -> contextlib.AbstractContextM
 
     It does so in its fake mode. Dynamo could not evaluate a guard on one of them.
     """
-    context = current_context()
-    shape_env = context and context.fake_mode and context.fake_mode.shape_env
-    symbols = (symbol for value in values for symbol in dimensions(value)) if shape_env else ()
-    sources = (shape_env.var_to_sources.get(symbol.first_symbol) for symbol in symbols)
-    if any(found and not is_from_variable(found[0]) for found in sources):
+    shape_env = _dynamos_shape_env()
+    if shape_env is None:
+        return contextlib.nullcontext()
+    symbols = (dimension.first_symbol for value in values for dimension in dimensions(value))
+    if any(_is_foreign(symbol, shape_env) for symbol in symbols):
         manager: contextlib.AbstractContextManager[object] = shape_env.suppress_guards()
         return manager
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def dropping_foreign_guards() -> Iterator[None]:
+    """Take the guards that the block adds on `make_fx`'s own symbols out of Dynamo's ShapeEnv."""
+    shape_env = _dynamos_shape_env()
+    if shape_env is None:
+        yield
+        return
+    earlier_count = len(shape_env.guards)
+    try:
+        yield
+    finally:
+        shape_env.guards[earlier_count:] = [
+            guard
+            for guard in shape_env.guards[earlier_count:]
+            if not any(_is_foreign(symbol, shape_env) for symbol in guard.expr.free_symbols)
+        ]
+
+
+def _dynamos_shape_env() -> Any:
+    """Return the ShapeEnv of the compilation under way, or None."""
+    context = current_context()
+    if context is None or context.fake_mode is None:
+        return None
+    return context.fake_mode.shape_env
+
+
+def _is_foreign(symbol: object, shape_env: Any) -> bool:
+    """Tell whether the symbol stands for something other than a value in the traced frame."""
+    sources = shape_env.var_to_sources.get(symbol)
+    return bool(sources) and not is_from_variable(sources[0])
 
 
 def allowing_symbolic_sizes(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:

@@ -142,6 +142,7 @@ class Stub:
         if since(8):
             context.traced_code[:] = self._settings.traced_code
         guard_count = _count_guards(context)
+        listed_floats = floats.listed_floats()
         try:
             with state.lent_to(output, self._settings.stream_count):
                 self._codes.append(compile_(functools.partial(self._renew, args, fake_mode)))
@@ -149,7 +150,8 @@ class Stub:
             self.error = repr(error)
             if not floats.asks_for_constants(error):
                 raise
-            floats.cancel_restart()  # The backend wants a constant for a float that is an input.
+            # The backend wants a constant for a float that is an input.
+            floats.cancel_restart(listed_floats)
             self._codes.append(None)
         finally:
             forget_tensors(context, fake_mode)

@@ -59,8 +59,8 @@ def _deque(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
 
 @polyfill(itertools.chain.from_iterable)
 def _flatten(walk: Walk, iterables: Value) -> Value:
-    parts = protocols.unpack(walk, iterables)
-    return iter([item for part in parts for item in protocols.unpack(walk, part)])
+    parts = _items(walk, iterables)
+    return protocols.run_ahead(item for part in parts for item in _items(walk, part))
 
 
 @builtin(reversed)
@@ -70,8 +70,8 @@ def _reversed(walk: Walk, value: Value) -> Value:
 
 @builtin(map)
 def _map(walk: Walk, function: Value, *iterables: Value) -> Iterator[Value]:
-    rows = zip(*(protocols.unpack(walk, iterable) for iterable in iterables), strict=False)
-    return iter([walk.call(function, row) for row in rows])
+    rows = zip(*(_items(walk, iterable) for iterable in iterables), strict=False)
+    return protocols.run_ahead(walk.call(function, row) for row in rows)
 
 
 @builtin(
@@ -84,13 +84,13 @@ def _filter(function: Native, walk: Walk, predicate: Value, iterable: Value) -> 
         answer = item if predicate is None else walk.call(predicate, [item])
         return protocols.truth(walk, rules.operand(walk, answer))
 
-    return run_builtin(lambda: iter(list(function(holds, _counted(walk, iterable)))))  # type: ignore[call-overload]
+    return run_builtin(protocols.run_ahead, function(holds, _counted(walk, iterable)))
 
 
 @builtin(itertools.compress)
 def _compress(walk: Walk, iterable: Value, selectors: Value) -> Value:
-    chosen = rules.as_constant(walk, protocols.unpack(walk, selectors))
-    return run_builtin(lambda: iter(list(itertools.compress(_counted(walk, iterable), chosen))))
+    chosen = (rules.as_constant(walk, selector) for selector in _items(walk, selectors))
+    return run_builtin(protocols.run_ahead, itertools.compress(_counted(walk, iterable), chosen))
 
 
 @builtin(functools.reduce)
@@ -104,11 +104,10 @@ def _reduce(walk: Walk, function: Value, iterable: Value, *initial: Value) -> Va
 @builtin(itertools.accumulate)
 def _accumulate(walk: Walk, iterable: Value, func: Value = None, *, initial: Value = None) -> Value:
     step = func or walk.heap.load_realised(operator.add)
-    items = protocols.unpack(walk, iterable)
-    totals: list[Value] = [] if initial is None else [initial]
-    for item in items:
-        totals.append(walk.call(step, [totals[-1], item]) if totals else item)
-    return iter(totals)
+    totals = itertools.accumulate(
+        _items(walk, iterable), lambda total, item: walk.call(step, [total, item]), initial=initial
+    )
+    return protocols.run_ahead(totals)
 
 
 @builtin(sum)
@@ -182,13 +181,13 @@ def _group(walk: Walk, iterable: Value, key: Value = None) -> Value:
 
 @builtin(itertools.starmap)
 def _map_starred(walk: Walk, function: Value, iterable: Value) -> Value:
-    rows = protocols.unpack(walk, iterable)
-    return iter([walk.call(function, protocols.unpack(walk, row)) for row in rows])
+    rows = _items(walk, iterable)
+    return protocols.run_ahead(walk.call(function, protocols.unpack(walk, row)) for row in rows)
 
 
 @builtin(all, any, pass_original=True)
 def _all_or_any(function: Native, walk: Walk, iterable: Value) -> Value:
-    items = protocols.unpack(walk, iterable)
+    items = _items(walk, iterable)
     return run_builtin(
         function, (protocols.truth(walk, rules.operand(walk, item)) for item in items)
     )
@@ -211,6 +210,11 @@ def _over_all(function: Native, walk: Walk, /, *args: Value, **kwargs: Value) ->
 @builtin(itertools.repeat)
 def _repeat(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
     return run_builtin(itertools.repeat, *args, **kwargs)
+
+
+def _items(walk: Walk, iterable: Value) -> Iterator[Value]:
+    """Return the items of an iterable that may be endless."""
+    return protocols.run_ahead(_counted(walk, rules.operand(walk, iterable)))
 
 
 def _counted(walk: Walk, iterable: Value) -> Iterator[Value]:
