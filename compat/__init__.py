@@ -59,8 +59,8 @@ def redirect_imports(
         names: further rows of the table, from a dotted name in torch to that of its replacement.
         options: those of `wrap`, for the packages' backends.
     """
-    from ._redirect.hook import redirect
-    from ._redirect.names import with_own_rows
+    from ._vendors.hook import redirect
+    from ._vendors.names import with_own_rows
 
     if options:
         from .backend import wrap

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ._problems.problem import ProblemName
+from ._base.problem import ProblemName
 from ._records import Received
 from .errors import OptionError
 

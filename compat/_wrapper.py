@@ -20,13 +20,13 @@ from torch import fx
 
 from ._base import static
 from ._base.boundary import call_outside
+from ._base.faults import as_problem
 from ._base.function import TracedFunction
-from ._compile.compiler import Compiler
+from ._base.reporter import Reporter
 from ._dynamo import registry
 from ._dynamo.exceptions import is_ours
 from ._options import Options
-from ._problems.faults import as_problem
-from ._problems.reporter import Reporter
+from ._runtime.compiler import Compiler
 from .errors import BackendError, OptionError
 
 # A new wrapper for each `wrap(b)` would make Dynamo compile again, until it gives up.

@@ -13,9 +13,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from torch import fx, nn
 
-from ._aot import members, partitioners, returned_graphs
-from ._aot.fallback import Keywords, attempt, lower, partition
-from ._aot.lowering import Compiler, Partitioner
+from ._aten import members, partitioners, returned_graphs
+from ._aten.fallback import Keywords, attempt, lower, partition
+from ._aten.lowering import Compiler, Partitioner
 from ._base.code import Code, make_boxed_func
 from ._dynamo.aten import inner_compile as inductor
 from ._dynamo.aten.aot_autograd import MODULE_OF, Partitioned, torch_function

@@ -15,10 +15,10 @@ from typing import Any, overload
 
 from torch import fx
 
-from ._backend.running import graph_inputs
 from ._options import Floats, Options, Order, Sizes, Weights, accepted_names
-from ._recording.pins import read_pins
 from ._records import Input
+from ._reports.recordings.pins import read_pins
+from ._runtime.origin import graph_inputs
 from ._wrapper import Backend, wrapper_for
 from .errors import BackendError, OptionError
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._recording import comparing, failure, file
+from ._reports.recordings import comparing, failure, file
 from .errors import OptionError, RecordingError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     """
     __tracebackhide__ = True
     from ._dynamo.release import VERSION
-    from ._recording.accepting import check_names
+    from ._reports.recordings.accepting import check_names
     from ._reports.watching import watching
 
     accepted = (

@@ -54,7 +54,7 @@ def test_the_self_check_names_each_feature_that_fails(monkeypatch, capsys):
     def moved(*args):
         raise AttributeError("moved away")
 
-    monkeypatch.setattr("compat._aot.partition.saved_by_default", moved)
+    monkeypatch.setattr("compat._aten.partition.saved_by_default", moved)
     monkeypatch.setattr("sys.argv", ["compat"])
     assert compat.__main__.main() == 1
     (failure,) = re.findall(r"^(\S.*?) +FAILED .*moved away", capsys.readouterr().out, re.M)

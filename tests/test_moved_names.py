@@ -194,7 +194,7 @@ import os; os._exit(0)
 
 
 def test_a_fault_in_layers_leaves_the_order_restored(monkeypatch, spy):
-    for module in ("_analysis.analyse", "_passes.layers"):
+    for module in ("_order.analyse", "_rewrite.passes.layers"):
         monkeypatch.setattr(f"compat.{module}.find_regions", moved)
     with pytest.warns(CompatWarning, match="restore the layers"):
         check(Net(), wrap(spy), *tensors(2))
@@ -202,7 +202,7 @@ def test_a_fault_in_layers_leaves_the_order_restored(monkeypatch, spy):
 
 
 def test_a_fault_in_the_aten_level_leaves_dynamos_graph_restored(monkeypatch):
-    monkeypatch.setattr("compat._aot.translator.Translator.rewrite_nodes", moved)
+    monkeypatch.setattr("compat._aten.translator.Translator.rewrite_nodes", moved)
     counts, (message,) = train_two_models(lowers=True)
     assert set(counts) == {2}
     assert "The compilers get this torch's" in message
@@ -210,7 +210,7 @@ def test_a_fault_in_the_aten_level_leaves_dynamos_graph_restored(monkeypatch):
 
 @pytest.fixture
 def without_frames(monkeypatch):
-    monkeypatch.setattr("compat._analysis.analyse.current_frame", moved)
+    monkeypatch.setattr("compat._order.analyse.current_frame", moved)
 
 
 def test_the_warning_says_what_is_missing_and_what_to_do(without_frames, spy):
@@ -257,14 +257,14 @@ def test_a_graph_with_a_side_effect_runs_once_when_a_boundary_catches(where, mon
     compiled, count = torch.compile(program, backend=wrap(Spy())), torch.zeros(1)
     if where != "hooks.noting_calls":
         compiled(Chain(nn.Linear(4, 4)), torch.ones(4), torch.zeros(1))
-    monkeypatch.setattr(f"compat._cache.{where}", moved)
+    monkeypatch.setattr(f"compat._runtime.{where}", moved)
     with pytest.warns(CompatWarning, match="without the backend"):
         result = compiled(net := Chain(nn.Linear(4, 4)), torch.ones(4), count)
     torch.testing.assert_close((result, count), (net(torch.ones(4)), torch.ones(1)))
 
 
 @pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
-@pytest.mark.parametrize("broken", ["_analysis.analyse.current_frame", "_aot.reporting.announce"])
+@pytest.mark.parametrize("broken", ["_order.analyse.current_frame", "_aten.reporting.announce"])
 def test_nothing_reports_success_where_it_could_not_look(broken, monkeypatch, tmp_path):
     def run():
         backend = aot.aot_autograd(fw_compiler=boxed)

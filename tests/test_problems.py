@@ -9,14 +9,14 @@ import torch
 from support import ROOT, check, reordered, since, tensors
 from torch._dynamo.exc import BackendCompilerFailed
 
-from compat._problems.problem import ProblemName
+from compat._base.problem import ProblemName
 from compat.backend import wrap
 from compat.errors import CompatWarning, OptionError
 
 
 @pytest.fixture(autouse=True)
 def losing_the_order(monkeypatch):
-    monkeypatch.setattr("compat._walk.state.MAX_STEPS", 1)
+    monkeypatch.setattr("compat._order.walk.state.MAX_STEPS", 1)
 
 
 def run(backend):

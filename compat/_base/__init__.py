@@ -1,1 +1,1 @@
-"""Access paths, and reading objects without running them."""
+"""Access paths, problems and the boundaries at which compat falls back."""

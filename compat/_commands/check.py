@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .._dynamo.release import VERSION
-from .._redirect import sources
-from .._redirect.names import Rows, is_dotted_name, is_dropped, row_for, with_own_rows
-from .._redirect.sources import Source
+from .._vendors import sources
+from .._vendors.names import Rows, is_dotted_name, is_dropped, row_for, with_own_rows
+from .._vendors.sources import Source
 from ..errors import OptionError
 from .importers import Importers
 from .lacks import advice_for, look_up, parameters_of, resolves

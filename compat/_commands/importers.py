@@ -7,9 +7,9 @@ import contextlib
 import importlib.util
 from collections.abc import Iterator, Sequence
 
-from .._redirect import sources
-from .._redirect.reading import imported_name, statements_in
-from .._redirect.sources import UNREADABLE, Source
+from .._vendors import sources
+from .._vendors.reading import imported_name, statements_in
+from .._vendors.sources import UNREADABLE, Source
 from .uses import Guards
 
 

@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._redirect.names import is_torchs
+from .._vendors.names import is_torchs
 
 # Below these, packages register operators and classes of their own, and their devices' modules.
 _OPEN = ("ops", "classes", "version", "hpu", "mlu", "musa", "npu", "sdaa", "supa", "xla")

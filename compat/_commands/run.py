@@ -14,8 +14,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from .._redirect import hook, sources
-from .._redirect.names import is_dotted_name, with_own_rows
+from .._vendors import hook, sources
+from .._vendors.names import is_dotted_name, with_own_rows
 from ..errors import OptionError
 
 # Tells a child process what to redirect.

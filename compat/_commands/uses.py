@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._redirect.fallbacks import Fallback, fallbacks_in, last_name
-from .._redirect.names import is_torchs
-from .._redirect.reading import Imports, imported_name, statements_in
+from .._vendors.fallbacks import Fallback, fallbacks_in, last_name
+from .._vendors.names import is_torchs
+from .._vendors.reading import Imports, imported_name, statements_in
 
 _LEAVES = (ast.Constant, ast.Load, ast.Store)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)

@@ -14,8 +14,8 @@ from torch.nn.utils import parametrize
 
 from .._base import static
 from .._base.code import Code
+from .execution.fakes import is_being_traced
 from .frame import Frame
-from .running.fakes import is_being_traced
 from .sources import Source
 
 _FORWARD_HOOK_STORES = ("_forward_pre_hooks", "_forward_hooks")

@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from .._base.code import Code
+from .._base.faults import as_problem
 from .._base.function import TracedFunction
+from .._base.problem import Problem
 from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
 from .._dynamo.layer_copies import tensors_of
 from .._dynamo.reset import reset_dynamo
-from .._problems.faults import as_problem
-from .._problems.problem import Problem
 from .._records import Received
 from .._rewrite.editor import TRANSLATED, ModelState
 from .._rewrite.layout import Layout

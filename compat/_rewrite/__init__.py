@@ -1,1 +1,1 @@
-"""From a `Layout` to the backend's graph, and to the adapter around its code."""
+"""Build the graph that torch 2.3 would have given the backend, and the closure around its code."""

@@ -8,8 +8,8 @@ import torch
 from torch import fx
 
 from .._dynamo.examples import example_of
+from .._dynamo.execution.fakes import inferring
 from .._dynamo.graphs import Member
-from .._dynamo.running.fakes import inferring
 from .editor import GraphEditor
 
 # With a tensor of no dimensions these compute what they do with a float, if that is on the right.

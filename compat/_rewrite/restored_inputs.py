@@ -11,11 +11,11 @@ from torch import fx
 
 from .._base.code import Code
 from .._dynamo.dropped import give_symbols
+from .._dynamo.effects import Effects
 from .._dynamo.examples import example_of, storages
 from .._dynamo.frame import FrameFinder
 from .._dynamo.inputs import GraphInput, placeholders
 from .._dynamo.sources import NOT_FOUND, follower
-from .._graphs.effects import Effects
 from .stand_ins import StandIn, symbol_places
 
 

@@ -8,7 +8,7 @@ from support import TORCH, Spy, check, count_alive, python, reordered, since, te
 from torch import nn
 
 import compat
-from compat._walk import state
+from compat._order.walk import state
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 

@@ -1,6 +1,6 @@
 """Print what torch 2.3.1 had. Run it there.
 
-python tests/scripts/reference_facts.py aten > compat/_aot/reference.json
+python tests/scripts/reference_facts.py aten > compat/_aten/reference.json
 python tests/scripts/reference_facts.py names > compat/_reports/reference_names.json
 """
 

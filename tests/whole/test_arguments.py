@@ -15,7 +15,7 @@ from torch import nn
 from torch._dynamo import graph_break
 from torch.testing import assert_close
 
-from compat._walk.state import Walk
+from compat._order.walk.state import Walk
 from compat.aot import aot_autograd, make_boxed_func, make_fx, translate
 from compat.backend import wrap
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from compat import aot
-from compat._aot import reference
+from compat._aten import reference
 from compat.backend import inductor, wrap
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -11,7 +11,7 @@ from support import TORCH, Chain, Counter, Spy, check, reordered, since, tensors
 from torch import nn
 
 from compat import aot
-from compat._walk import state
+from compat._order.walk import state
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning, RecordingError
 from compat.testing import record, verify

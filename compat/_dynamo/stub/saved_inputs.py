@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from ..examples import SYMBOLIC, dimensions, example_of, float_symbol, is_symbol
+from ..execution.fakes import any_fake
 from ..inputs import placeholders
-from ..running.fakes import any_fake
 from .symbols import SymbolCopier, detached_like
 
 if TYPE_CHECKING:

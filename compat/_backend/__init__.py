@@ -1,1 +1,0 @@
-"""Calling the user's backend, and what is known of it."""

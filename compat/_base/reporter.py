@@ -1,0 +1,65 @@
+"""The one place that warns of a problem, raises for it, and decides whether the backend may run."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable
+
+from ..errors import CompatError, CompatWarning
+from .function import TracedFunction
+from .problem import Problem
+
+
+class Reporter:
+    """Reports the problems of one wrapped backend, each once. It takes three options of `wrap`."""
+
+    def __init__(
+        self, accept: Collection[str] = (), strict: bool = False, reads_graph: bool = False
+    ) -> None:
+        self._accepted_names = accept
+        self._is_strict = strict
+        self._reads_graph = reads_graph
+        self._warned: set[object] = set()
+
+    def allows_backend(self, problems: Iterable[Problem]) -> bool:
+        """Tell whether the backend may get a graph that has these problems."""
+        return not any(map(self.bars_backend, problems))
+
+    def bars_backend(self, problem: Problem) -> bool:
+        """Tell whether a graph with this problem must run without the backend."""
+        is_safe = self._reads_graph or problem.name in self._accepted_names
+        return problem.changes_positions and not is_safe
+
+    def report(self, function: TracedFunction, problems: Iterable[Problem]) -> None:
+        """Warn of each problem that the user has not accepted, or raise under `strict=True`."""
+        # One moved name can make several steps fail, and the worst outcome is the one to tell.
+        for problem in sorted(problems, key=lambda problem: not self.bars_backend(problem)):
+            if problem.name not in self._accepted_names:
+                self._report(function, problem)
+
+    def _report(self, function: TracedFunction, problem: Problem) -> None:
+        file, line, inside = function.file, function.line, ""
+        if problem.code:
+            file, line = problem.code.co_filename, problem.line
+            inside = f"in {problem.code.co_name}, "
+        message = f"{function.name} ({inside}{file}, line {line}): {self._sentences(problem)}"
+        if self._is_strict and not problem.is_advice:
+            raise CompatError(message)
+        subject = problem.fault or message
+        is_barred = self.bars_backend(problem)
+        if (subject, True) not in self._warned and (subject, is_barred) not in self._warned:
+            self._warned.add((subject, is_barred))
+            warnings.warn_explicit(message, CompatWarning, file, line)
+
+    def _sentences(self, problem: Problem) -> str:
+        """Return what happened and what to do, followed by the problem's name."""
+        if self.bars_backend(problem):
+            advice = (
+                "The graph runs without the backend, which might bind by position: if it reads "
+                f"its graph, pass reads_graph=True, and otherwise {problem.remedy}"
+            )
+        elif problem.changes_positions and not problem.fault:
+            advice = f"If the backend can take that, pass accept=[{problem.name!r}]"
+        else:
+            advice = problem.remedy[:1].upper() + problem.remedy[1:]
+        return f"{problem.text}. {advice}. [{problem.name}]"

@@ -1,1 +1,0 @@
-"""Dynamo's first call of a wrapped backend for a graph."""

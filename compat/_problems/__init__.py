@@ -1,1 +1,0 @@
-"""Departures from the convention: their names, and how the user hears of them."""

@@ -1,0 +1,179 @@
+"""Handle Dynamo's call of a wrapped backend: restore everything, the order alone, or nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from .._base.code import Code
+from .._base.faults import as_problem
+from .._base.function import TracedFunction
+from .._base.problem import Problem, ProblemName
+from .._base.reporter import Reporter
+from .._dynamo import floats, graphs, guards, tracing
+from .._dynamo.exceptions import is_ours, is_restart
+from .._dynamo.frame import dynamos_backend, skip_frame
+from .._dynamo.release import RELEASE
+from .._dynamo.stub import function as stub
+from .._options import Options
+from .._order.analyse import analyse
+from .._order.result import Analysis
+from .._reports import watching
+from .._rewrite.passes.numbers import restart_if_worth_it
+from .._rewrite.plan.plan import lost_rewrite
+from .backend_call import BackendCall
+from .known_backends import Vendor, vendor_of
+from .preparing import plan_and_build
+from .routes import Route, choose_route, without_backend
+
+_REPEATED_OPERAND = Problem(
+    "no-backend",
+    "the function runs without the backend, because an autograd.Function gets one tensor twice, "
+    "and this torch's graph would lose one of its two gradients",
+    "pass x.view_as(x) for one of them",
+)
+_WRAPPED_COMPILER = Problem(
+    "wrapped-compiler",
+    "wrap was given one of AOTAutograd's graphs, in which it restores nothing",
+    "wrap the backend, not its fw_compiler: wrap(compat.aot.aot_autograd(fw_compiler=...))",
+)
+Examples = Sequence[object]
+
+
+class Compiler:
+    """Stands between Dynamo and one backend. `wrapt` calls it in the backend's place."""
+
+    def __init__(self, backend: object, options: Options) -> None:
+        vendor = _vendor_or_none(backend)
+        # On torch 2.3 every vendor's backend works as it is, so the defaults change nothing there.
+        isolate = vendor.isolate and not RELEASE.is_reference
+        defaults = Options(isolate=isolate, reads_graph=vendor.reads_graph)
+        self._options = options.over(defaults)
+        self._reporter = Reporter(options.accept, options.strict, bool(self._options.reads_graph))
+        # Dynamo may pass a graph again when its frame is gone.
+        self._routes = weakref.WeakKeyDictionary[fx.GraphModule, Route]()
+
+    def __call__(
+        self, backend: Code, instance: object, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> object:
+        # An unbound method has its `self` or `cls` first, and a caller may use keywords.
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        graph_key = next((key for key in given if isinstance(given[key], fx.GraphModule)), None)
+        examples_key: int | str = "example_inputs"
+        if type(graph_key) is int and graph_key + 1 in given:
+            examples_key = graph_key + 1
+        if graph_key is None or examples_key not in given:
+            return backend(*args, **kwargs)
+        gm, examples = given.pop(graph_key), given.pop(examples_key)
+        function, tally = TracedFunction.guessed(gm.graph), watching.new_tally()
+        call = BackendCall(
+            backend, given, graph_key, examples_key, self._options, self._reporter, function, tally
+        )
+        try:
+            return self._restore_everything(call, gm, examples)
+        except Exception as error:
+            if not is_ours(error):
+                raise
+            fault = error
+        self._routes.pop(gm, None)
+        try:
+            return self._restore_order(call, gm, examples, fault)
+        except Exception as error:
+            if not is_ours(error):
+                raise
+        return self._restore_nothing(call, gm, examples, fault)
+
+    def _restore_everything(
+        self, call: BackendCall, gm: fx.GraphModule, examples: Examples
+    ) -> Code:
+        if not graphs.is_from_dynamo(gm):
+            if tracing.has_used_aot_autograd():
+                call.report([_WRAPPED_COMPILER])
+            return call.call_as_is(gm, examples)
+        if stub.is_stub_graph(gm):
+            return stub.compile_stub(gm, examples)
+        if graphs.is_empty(gm.graph):  # torch 2.3 gave a backend no such graph (pytorch#160437).
+            return gm.forward
+        if gm in self._routes:
+            return self._routes[gm].compile_again(call, gm, examples)
+        try:
+            code = self._compile_new_graph(call, gm, examples)
+        except Exception as error:
+            if not is_restart(error):
+                floats.withdraw_requests()
+            raise
+        floats.withdraw_requests()
+        return code
+
+    def _compile_new_graph(self, call: BackendCall, gm: fx.GraphModule, examples: Examples) -> Code:
+        analysis, is_autograd = self._analyse(gm, examples)
+        is_called_by_dynamo = self._is_called_by_dynamo(gm)
+        # Another backend in between might catch the exception that asks for the restart.
+        if is_called_by_dynamo and not is_autograd:
+            restart_if_worth_it(analysis, call.options)
+        plan, rebuilt = plan_and_build(analysis, call.options, is_autograd)
+        route = self._routes[gm] = choose_route(analysis, plan, self._reporter, may_share=True)
+        if plan.guards and analysis.guardable and self._reporter.allows_backend(plan.problems):
+            guards.install(analysis.guardable.frame, plan.guards)
+        code = route.compile(call, analysis, plan, rebuilt, examples, is_called_by_dynamo)
+        if is_called_by_dynamo:
+            tracing.free_tensors(call.backend)
+        return code
+
+    def _restore_order(
+        self, call: BackendCall, gm: fx.GraphModule, examples: Examples, fault: Exception
+    ) -> Code:
+        """Leave the weights and floats as inputs, which needs neither guards nor the cache."""
+        options = dataclasses.replace(call.options, weights="inputs", floats="inputs")
+        analysis, is_autograd = self._analyse(gm, examples)
+        plan, rebuilt = plan_and_build(analysis, options, is_autograd)
+        problem = lost_rewrite("weights", fault, analysis, call.options)
+        plan = dataclasses.replace(plan, problems=(*plan.problems, problem))
+        route = choose_route(analysis, plan, self._reporter, may_share=False)
+        call = dataclasses.replace(call, options=options)
+        return route.compile(call, analysis, plan, rebuilt, examples, is_called_by_dynamo=False)
+
+    def _restore_nothing(
+        self, call: BackendCall, gm: fx.GraphModule, examples: Examples, fault: Exception
+    ) -> Code:
+        """Pass Dynamo's own graph on if its order can do no harm, and else run that graph."""
+        nodes, options = list(gm.graph.nodes), call.options
+        input_count = sum(node.op == "placeholder" for node in nodes)
+        has_one_order = input_count < 2 and len(nodes[-1].all_input_nodes) < 2
+        is_native = options.order == "native" and options.weights == options.floats == "inputs"
+        is_harmless = has_one_order or is_native or RELEASE.is_reference
+        name: ProblemName = "internal-fault" if is_harmless else "uncertain-order"
+        outcome = "Its inputs, outputs and layers stay as this torch gives them"
+        problem = as_problem(fault, "restore torch 2.3's graph", outcome, name)
+        call.report_unseen(problem)
+        if self._reporter.bars_backend(problem):
+            return without_backend(gm.forward, call, problem)
+        return watching.counting(call.call_as_is(gm, examples), call.tally)
+
+    def _analyse(self, gm: fx.GraphModule, examples: Examples) -> tuple[Analysis, bool]:
+        """Return the graph's analysis, and whether it is compiled autograd's."""
+        is_autograd = graphs.is_compiled_autograd(examples)
+        analysis = analyse(gm, self._options.order != "native" and not is_autograd)
+        walk = analysis.walked.walk if analysis.walked else None
+        if RELEASE.drops_repeated_gradients and walk and walk.repeats_function_operand:
+            self._reporter.report(analysis.function, [_REPEATED_OPERAND])
+            skip_frame(_REPEATED_OPERAND.text)
+        return analysis, is_autograd
+
+    def _is_called_by_dynamo(self, gm: fx.GraphModule) -> bool:
+        """Tell whether Dynamo has called this wrapper itself, with no other backend in between."""
+        return getattr(dynamos_backend(gm), "_compiler", None) is self
+
+
+def _vendor_or_none(backend: object) -> Vendor:
+    """Return what is known of the backend. If looking fails, it gets the careful defaults."""
+    try:
+        return vendor_of(backend)
+    except Exception as error:
+        problem = as_problem(error, "recognise the backend", "It gets the ordinary defaults")
+        Reporter().report(TracedFunction(None, "?", 0, "wrap"), [problem])
+        return Vendor()
