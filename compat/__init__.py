@@ -10,9 +10,10 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ._reports.counts import Stats, snapshot
 from ._reports.report import Report
 
-__all__ = ["Report", "explain", "redirect_imports", "watch"]
+__all__ = ["Report", "Stats", "explain", "redirect_imports", "stats", "watch"]
 __version__ = "1.4.0"
 
 
@@ -45,6 +46,17 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     with watch() as report:
         (fn if is_compiled(fn) else torch.compile(fn, backend=wrap("eager")))(*args, **kwargs)
     return report
+
+
+def stats() -> Stats:
+    """Return what wrapped backends have done since the process began. It resets nothing.
+
+    >>> before = compat.stats()
+    >>> _ = torch.compile(torch.sin, backend=wrap("eager"))(torch.ones(2))
+    >>> compat.stats().compilations - before.compilations
+    1
+    """
+    return snapshot()
 
 
 def redirect_imports(

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from ._base.problem import ProblemName
+from ._base.problem import NAMES
 from ._records import Received
 from .errors import OptionError
 
@@ -70,9 +70,9 @@ def accepted_names(accept: object) -> tuple[str, ...]:
     is_listing = isinstance(accept, Iterable) and not isinstance(accept, str)
     names: list[Any] = list(accept) if is_listing else [accept]  # type: ignore[call-overload]
     for name in names:
-        if name not in get_args(ProblemName):
+        if not isinstance(name, str) or name not in NAMES:
             raise OptionError(
                 f"accept= has {name!r}, which is not the name of a warning. A message shows its "
-                f"name in brackets. Known: {', '.join(sorted(get_args(ProblemName)))}."
+                f"name in brackets. Known: {', '.join(sorted(NAMES))}."
             )
     return tuple(sorted(set(names)))

@@ -20,11 +20,11 @@ from torch import fx
 
 from ._base import static
 from ._base.boundary import call_outside
-from ._base.faults import as_problem
 from ._base.function import TracedFunction
+from ._base.problem import as_problem
 from ._base.reporter import Reporter
 from ._dynamo import registry
-from ._dynamo.exceptions import is_ours
+from ._dynamo.exceptions import attempt
 from ._options import Options
 from ._runtime.compiler import Compiler
 from .errors import BackendError, OptionError
@@ -125,15 +125,14 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
 
 def _resolve_or_fall_back(name: str, options: Options) -> object:
     """Return the named backend. If compat cannot look it up, warn and return an eager one."""
-    try:
-        return _resolve(name)
-    except Exception as error:
-        if not is_ours(error):
-            raise
-        problem = as_problem(error, "look up the backend", "Its graphs run without it")
-    reporter = Reporter(options.accept, options.strict)
-    reporter.report(TracedFunction(None, "?", 0, f"wrap({name!r})"), [problem])
-    return _run_eagerly
+
+    def run_eagerly(fault: Exception) -> object:
+        problem = as_problem(fault, "look up the backend", "Its graphs run without it")
+        reporter = Reporter(options.accept, options.strict)
+        reporter.report(TracedFunction(None, "?", 0, f"wrap({name!r})"), [problem])
+        return _run_eagerly
+
+    return attempt(lambda: _resolve(name), run_eagerly)
 
 
 def _run_eagerly(gm: fx.GraphModule, example_inputs: object, **options: object) -> object:

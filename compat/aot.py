@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from torch import fx, nn
 
 from ._aten import members, partitioners, returned_graphs
-from ._aten.fallback import Keywords, attempt, lower, partition
+from ._aten.fallback import Keywords, attempt_or_none, lower, partition
 from ._aten.lowering import Compiler, Partitioner
 from ._base.code import Code, make_boxed_func
 from ._dynamo.aten import inner_compile as inductor
@@ -75,7 +75,7 @@ def min_cut_rematerialization_partition(
 
 def core_aten_decompositions() -> dict[Operator, Code]:
     """Return a new table with the members of 2.3's core table, which lead to 2.3's operators."""
-    table = attempt("read torch's decompositions", "The table is empty", members.core_table)
+    table = attempt_or_none("read torch's decompositions", "The table is empty", members.core_table)
     return table or {}
 
 
@@ -84,7 +84,7 @@ def get_decompositions(
 ) -> dict[Operator, Code]:
     """Return a table for these operators, with 2.3's members and bodies."""
     look_up = functools.partial(members.requested_table, list(aten_ops), type)
-    return attempt("read torch's decompositions", "The table is empty", look_up) or {}
+    return attempt_or_none("read torch's decompositions", "The table is empty", look_up) or {}
 
 
 class _AotAutograd:

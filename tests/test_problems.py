@@ -2,14 +2,13 @@
 
 import pickle
 import re
-from typing import get_args
 
 import pytest
 import torch
 from support import ROOT, check, reordered, since, tensors
 from torch._dynamo.exc import BackendCompilerFailed
 
-from compat._base.problem import ProblemName
+from compat._base.problem import NAMES
 from compat.backend import wrap
 from compat.errors import CompatWarning, OptionError
 
@@ -58,7 +57,7 @@ def test_an_unknown_name_is_refused(spy, accept):
 def test_the_manual_lists_every_name():
     page = (ROOT / "docs" / "differences.md").read_text("utf-8")
     section = page.partition("## With a warning")[2].partition("\n## ")[0]
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", section, re.M)) == set(get_args(ProblemName))
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", section, re.M)) == NAMES
 
 
 @since(5)

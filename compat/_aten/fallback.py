@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from torch import fx, nn
 
 from .._base.code import Code, accepted_keywords
-from .._base.faults import as_problem
+from .._base.problem import as_problem
 from .._dynamo import tracing
 from .._dynamo.aten.aot_autograd import MODULE_OF, Partitioned, torch_function
-from .._dynamo.exceptions import is_ours
+from .._dynamo.exceptions import attempt, is_ours
 from .._dynamo.release import RELEASE
 from .._runtime import origin
 from .lowering import AotHooks, Partitioner
@@ -28,16 +28,13 @@ Lowering = Callable[[Code, nn.Module, Keywords], Code]
 _USED_BY_TORCH = ("functorch", "mpmath", "networkx", "numpy", "optree", "sympy", "torchgen")
 
 
-def attempt(task: str, outcome: str, function: Callable[[], Result]) -> Result | None:
+def attempt_or_none(task: str, outcome: str, function: Callable[[], Result]) -> Result | None:
     """Return the function's result. If compat fails in it, warn and return None."""
-    try:
-        return function()
-    except Exception as error:
-        if not _is_compats(error):
-            raise
-        problem = as_problem(error, task, outcome)
-    origin.report_from_aot(problem)
-    return None
+
+    def warn(fault: Exception) -> None:
+        origin.report_from_aot(as_problem(fault, task, outcome))
+
+    return attempt(function, warn, _is_compats)
 
 
 def lower(
@@ -49,21 +46,22 @@ def lower(
     the compilation is repeated, and no call of the graph.
     """
     outcome = "The graph runs without the compilers"
-    function = attempt(f"find {name}", outcome, functools.partial(torch_function, name))
+    function = attempt_or_none(f"find {name}", outcome, functools.partial(torch_function, name))
     if function is None:
         return module.forward
-    try:
-        return _lower_as_on_2_3(functools.partial(call, function), module, args, keywords)
-    except Exception as error:
-        if not _is_compats(error):
-            raise
-        problem = as_problem(error, "restore the ATen graphs", "The compilers get this torch's")
-    # What is raised a second time is torch's or the model's, and no fault of compat's.
-    with _tracing_context():
-        partition_fn = _for_torch(keywords["partition_fn"])
-        code = call(function, module, keywords | {"partition_fn": partition_fn})
-    origin.report_from_aot(problem)
-    return code
+    call_torch = functools.partial(call, function)
+
+    def lower_as_torch_does(fault: Exception) -> Code:
+        problem = as_problem(fault, "restore the ATen graphs", "The compilers get this torch's")
+        # What is raised a second time is torch's or the model's, and no fault of compat's.
+        with _tracing_context():
+            partition_fn = _for_torch(keywords["partition_fn"])
+            code = call_torch(module, keywords | {"partition_fn": partition_fn})
+        origin.report_from_aot(problem)
+        return code
+
+    lower_as_on_2_3 = functools.partial(_lower_as_on_2_3, call_torch, module, args, keywords)
+    return attempt(lower_as_on_2_3, lower_as_torch_does, _is_compats)
 
 
 def _lower_as_on_2_3(
@@ -99,16 +97,15 @@ def partition(
     function: Partitioner, name: str, joint: fx.GraphModule, inputs: object, keywords: Keywords
 ) -> Partitioned:
     """Split a joint graph with compat's function, or if that fails with torch's of this name."""
-    try:
-        return function(joint, inputs, keywords)
-    except Exception as error:
-        if not _is_compats(error):
-            raise
-        problem = as_problem(error, "partition a graph", "This torch chooses the saved tensors")
-    torchs: Partitioner = getattr(sys.modules[MODULE_OF[name]], name)
-    graphs = torchs(joint, inputs, **accepted_keywords(torchs, keywords))
-    origin.report_from_aot(problem)
-    return graphs
+
+    def partition_as_torch_does(fault: Exception) -> Partitioned:
+        problem = as_problem(fault, "partition a graph", "This torch chooses the saved tensors")
+        torchs: Partitioner = getattr(sys.modules[MODULE_OF[name]], name)
+        graphs = torchs(joint, inputs, **accepted_keywords(torchs, keywords))
+        origin.report_from_aot(problem)
+        return graphs
+
+    return attempt(lambda: function(joint, inputs, keywords), partition_as_torch_does, _is_compats)
 
 
 def _is_compats(error: Exception) -> bool:

@@ -12,7 +12,7 @@ from .._base.code import Code
 from .._dynamo.aten import graphs as aten
 from .._dynamo.release import RELEASE
 from . import in_place, reporting
-from .fallback import attempt
+from .fallback import attempt_or_none
 from .rewriting import Context
 from .translator import Translator
 
@@ -31,20 +31,25 @@ def trace(
         translator = Translator(table, is_make_fx)
         return translator, translator.with_old_calls(function)
 
-    prepared = None if RELEASE.is_reference else attempt(_TASK, _OUTCOME, prepare)
+    prepared = None if RELEASE.is_reference else attempt_or_none(_TASK, _OUTCOME, prepare)
     if prepared is None:
         return tracer(function, table)
     translator, function = prepared
     with aten.dropping_foreign_guards():
         gm = tracer(function, translator.tracing_table)
-        return attempt(_TASK, _OUTCOME, functools.partial(_translated_copy, gm, translator)) or gm
+        return (
+            attempt_or_none(_TASK, _OUTCOME, functools.partial(_translated_copy, gm, translator))
+            or gm
+        )
 
 
 def translated(gm: fx.GraphModule) -> fx.GraphModule:
     """Return a copy of a finished graph in 2.3's operators."""
     if RELEASE.is_reference:
         return gm
-    return attempt(_TASK, _OUTCOME, lambda: _translated_copy(gm, Translator(None), True)) or gm
+    return (
+        attempt_or_none(_TASK, _OUTCOME, lambda: _translated_copy(gm, Translator(None), True)) or gm
+    )
 
 
 def _translated_copy(

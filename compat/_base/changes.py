@@ -45,13 +45,23 @@ LIMITS = {
 
 
 @dataclass
-class _Run:
+class Run:
     """The changes of one value since it last settled."""
 
     value: object
-    # The owner's number of calls when it got this value.
+    limit: int
+    # The owner's number of calls when it got this value, and when that was last looked at.
     since: int
+    seen_at: int = 0
     changes: int = 0
+    calls_to_settle: int = STEADY_CALLS
+    has_kept_changing: bool = False
+    # For updates, the weights that have had one.
+    paths: set[str] = field(default_factory=set)
+
+    @property
+    def keeps_changing(self) -> bool:
+        return self.changes >= self.limit
 
 
 @dataclass(eq=False)
@@ -59,13 +69,55 @@ class Usage:
     """How one module or other owner of weights has been used by the function."""
 
     calls: int = 0
-    # Why it is taken for one of an endless row of owners, if it is.
+    # Why it was taken for one of an endless row of owners when it came, if it was.
     arrival: Change | None = None
-    runs: dict[tuple[Change, str], _Run] = field(default_factory=dict)
+    runs: dict[tuple[Change, str], Run] = field(default_factory=dict)
+
+    @property
+    def passing_as(self) -> Change | None:
+        """Return why it is one of an endless row of owners, unless it has come to stay."""
+        has_stayed = self.arrival is Change.NEW_MODEL and self.calls >= STEADY_CALLS
+        return None if has_stayed else self.arrival
+
+    def run_of(self, change: Change, path: str, first_value: object) -> Run:
+        """Return the run of the value at this path, and start one if there is none."""
+        if (change, path) not in self.runs:
+            self.runs[change, path] = Run(first_value, LIMITS[change], self.calls)
+        return self.runs[change, path]
+
+    def note(self, change: Change, path: str, value: object, backs_off: bool = False) -> Run:
+        """Note the running call's value at this path, and return its run.
+
+        With `backs_off`, a value that has settled needs twice as many calls to do so again.
+        """
+        run = self.run_of(change, path, value)
+        is_new = run.value != value
+        has_lasted = self.calls - run.since >= run.calls_to_settle
+        # What keeps changing is looked at only now and then, so the age of a new value is unknown.
+        if has_lasted and run.changes and not (is_new and run.keeps_changing):
+            run.changes = 0
+            if backs_off:
+                run.calls_to_settle *= 2
+        if is_new:
+            run.changes += 1
+            run.value = value
+            run.since = self.calls
+        run.seen_at = self.calls
+        run.has_kept_changing |= run.keeps_changing
+        return run
+
+    def keeps_changing(self, change: Change, path: str) -> bool:
+        """Tell whether the value at this path kept changing when it was last noted."""
+        run = self.runs.get((change, path))
+        return run is not None and run.keeps_changing
+
+    def is_due(self, run: Run) -> bool:
+        """Tell whether it is time to look again whether this value has settled."""
+        return self.calls - run.seen_at >= STEADY_CALLS
 
 
 @dataclass
-class _Row:
+class _Succession:
     """The owners that the function has met at one path."""
 
     latest: weakref.ref[object]
@@ -84,7 +136,7 @@ class ChangeHistory:
         # By path, the values that each integer has had in a trace.
         self._integers: dict[str, set[int]] = {}
         self._usages = WeakIdKeyDictionary()
-        self._rows: dict[str, _Row] = {}
+        self._successions: dict[str, _Succession] = {}
 
     def note_guarded(self, path: str, value: Hashable) -> None:
         self._guarded.setdefault(path, set()).add(value)
@@ -114,46 +166,16 @@ class ChangeHistory:
             known: Usage = self._usages[owner]
             return known
         usage = self._usages[owner] = Usage()
-        row = self._rows.setdefault(path, _Row(weakref.ref(owner), usage))
-        if row.latest_usage is not usage:
+        succession = self._successions.setdefault(path, _Succession(weakref.ref(owner), usage))
+        if succession.latest_usage is not usage:
             if is_container:
-                row.changes += 1
-            elif row.latest_usage.calls >= STEADY_CALLS:
-                row.changes = 0
-            elif row.latest() is None:  # A model that is still alive is a further model.
-                row.changes += 1
-            row.latest, row.latest_usage = weakref.ref(owner), usage
+                succession.changes += 1
+            elif succession.latest_usage.calls >= STEADY_CALLS:
+                succession.changes = 0
+            elif succession.latest() is None:  # A model that is still alive is a further model.
+                succession.changes += 1
+            succession.latest, succession.latest_usage = weakref.ref(owner), usage
         arrival = Change.NEW_CONTAINER if is_container else Change.NEW_MODEL
-        if row.changes >= LIMITS[arrival]:
+        if succession.changes >= LIMITS[arrival]:
             usage.arrival = arrival
         return usage
-
-    def is_passing(self, usage: Usage) -> bool:
-        """Tell whether an owner is one of an endless row, and has not come to stay."""
-        if usage.arrival is Change.NEW_MODEL and usage.calls >= STEADY_CALLS:
-            usage.arrival = None
-        return usage.arrival is not None
-
-    def keeps_changing(self, usage: Usage, change: Change, path: str, value: object) -> bool:
-        """Note the running call's value at this path, and tell whether that keeps changing."""
-        # The contents of a weight are noted only from their first update on.
-        first_value = None if change is Change.UPDATED else value
-        run = usage.runs.setdefault((change, path), _Run(first_value, usage.calls))
-        has_lasted = usage.calls - run.since >= STEADY_CALLS
-        if run.value != value:
-            # What keeps changing is looked at only now and then, so its age is not known.
-            is_in_a_run = not has_lasted or run.changes >= LIMITS[change]
-            run.changes = run.changes + 1 if is_in_a_run else 1
-            run.value, run.since = value, usage.calls
-        elif has_lasted:
-            run.changes = 0
-        return run.changes >= LIMITS[change]
-
-    def was_changing(self, usage: Usage, change: Change, path: str) -> bool:
-        """Tell whether the value at this path kept changing when it was last noted."""
-        run = usage.runs.get((change, path))
-        return run is not None and run.changes >= LIMITS[change]
-
-    def has_too_many_sizes(self, count: int) -> bool:
-        """Tell whether a backend that has been called for so many sets of sizes has had enough."""
-        return count >= LIMITS[Change.SIZES]

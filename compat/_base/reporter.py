@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from ..errors import CompatError, CompatWarning
 from .function import TracedFunction
-from .problem import Problem
+from .problem import Problem, Reason
 
 
 class Reporter:
@@ -28,7 +28,7 @@ class Reporter:
     def bars_backend(self, problem: Problem) -> bool:
         """Tell whether a graph with this problem must run without the backend."""
         is_safe = self._reads_graph or problem.name in self._accepted_names
-        return problem.changes_positions and not is_safe
+        return problem.may_bar_backend and not is_safe
 
     def report(self, function: TracedFunction, problems: Iterable[Problem]) -> None:
         """Warn of each problem that the user has not accepted, or raise under `strict=True`."""
@@ -43,7 +43,7 @@ class Reporter:
             file, line = problem.code.co_filename, problem.line
             inside = f"in {problem.code.co_name}, "
         message = f"{function.name} ({inside}{file}, line {line}): {self._sentences(problem)}"
-        if self._is_strict and not problem.is_advice:
+        if self._is_strict and problem.reason is not Reason.COSTLY_CHECK:
             raise CompatError(message)
         subject = problem.fault or message
         is_barred = self.bars_backend(problem)
@@ -58,7 +58,7 @@ class Reporter:
                 "The graph runs without the backend, which might bind by position: if it reads "
                 f"its graph, pass reads_graph=True, and otherwise {problem.remedy}"
             )
-        elif problem.changes_positions and not problem.fault:
+        elif problem.may_bar_backend and not problem.fault:
             advice = f"If the backend can take that, pass accept=[{problem.name!r}]"
         else:
             advice = problem.remedy[:1].upper() + problem.remedy[1:]

@@ -1,13 +1,18 @@
 """Tell compat's own failures from the exceptions that must reach Dynamo or the user.
 
-compat reads torch's private state, which any release may move. A few boundaries each catch every
-exception, ask `is_ours`, and then fall back.
+compat reads torch's private state, which any release may move. So its work runs inside a few
+calls of `attempt`, each of which has something safe to fall back to.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from .._base.boundary import came_from_outside
 from ..errors import CompatError, CompatWarning
+
+Result = TypeVar("Result")
 
 
 def is_restart(error: BaseException) -> bool:
@@ -20,3 +25,21 @@ def is_ours(error: Exception) -> bool:
     if isinstance(error, (CompatError, CompatWarning)) or is_restart(error):
         return False
     return not came_from_outside(error)
+
+
+def attempt(
+    function: Callable[[], Result],
+    fall_back: Callable[[Exception], Result],
+    is_fault: Callable[[Exception], bool] = is_ours,
+) -> Result:
+    """Return the function's result, or that of `fall_back` if compat itself fails in it."""
+    try:
+        return function()
+    except Exception as error:
+        if not is_fault(error):
+            raise
+        fault = error
+    try:  # Out here, what the fallback raises is not chained to the fault.
+        return fall_back(fault)
+    finally:
+        del fault  # Its traceback refers to this frame, and to the model.

@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from .._base.code import Code
+from .._base.static import from_torch
 from .examples import is_scalar
 from .inputs import placeholders
 from .release import RELEASE, since
@@ -40,6 +41,17 @@ def is_from_dynamo(gm: object) -> bool:
         return False
     marked = ("grapharg" in node.meta for node in placeholders(gm.graph))
     return hasattr(gm, "compile_subgraph_reason") or any(marked)
+
+
+def runs_its_graph(gm: fx.GraphModule) -> bool:
+    """Tell whether no subclass of the user's can make a call run anything but the graph."""
+    # FX gives each module a class of its own, with the generated `forward`.
+    own_class, *bases = type(gm).__mro__
+    is_generated = own_class.forward.__code__.co_filename.startswith(("<", "fx_"))  # type: ignore[attr-defined]
+    is_plain = not any(
+        {"__call__", "_call_impl"} & vars(b).keys() for b in bases if not from_torch(b)
+    )
+    return is_plain and (is_generated or from_torch(own_class.forward))  # type: ignore[attr-defined]
 
 
 def is_ddp_part(gm: fx.GraphModule) -> bool:

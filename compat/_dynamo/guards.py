@@ -6,7 +6,7 @@ No guard here tells one model from another while a trace can be shared. The cach
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,3 +97,13 @@ def _run_with_guards(function: Callable[[object, object], None]) -> None:
 def dict_version_reader() -> Callable[[dict[object, object]], int]:
     """Return Dynamo's function for a dictionary's version, which changes at every write."""
     return torch._C._dynamo.guards.dict_version
+
+
+def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Return Dynamo's fast test of whether its arguments have these tensors' types and layouts."""
+    check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+    ).check
+    return check

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from .._records import Basis, Kind
+from .counts import Tally, causes_text, counted
 
 
 class Row(NamedTuple):
@@ -27,32 +27,6 @@ class OperatorUse(NamedTuple):
     uses: int
     # The file and line of the user's code that first uses it.
     place: str
-
-
-class Tally:
-    """The compilations and calls of one of Dynamo's graphs, while its report is open."""
-
-    def __init__(self) -> None:
-        self.is_open = True
-        self.compilations = 0
-        self.calls = 0
-        self.calls_without_backend = collections.Counter[str]()
-        self._lock = threading.Lock()
-
-    def add_compilation(self) -> None:
-        self.compilations += self.is_open
-
-    def add_call(self) -> None:
-        with self._lock:
-            self.calls += self.is_open
-
-    def add_call_without_backend(self, cause: str) -> None:
-        if self.is_open:
-            with self._lock:
-                self.calls_without_backend[cause] += 1
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
 
 
 class Counts:
@@ -77,16 +51,11 @@ class Counts:
 
     def _counts_text(self) -> str:
         without = self.calls_without_backend
-        causes = ", ".join(f"{cause} {count}" for cause, count in without.items())
         return (
-            f"{_counted(self.compilations, 'compilation')}, "
-            f"{_counted(self.calls_on_backend, 'call')} on the backend, "
-            f"{sum(without.values())} without it{f' ({causes})' if causes else ''}"
+            f"{counted(self.compilations, 'compilation')}, "
+            f"{counted(self.calls_on_backend, 'call')} on the backend, "
+            f"{sum(without.values())} without it{causes_text(without)}"
         )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ import torch
 from torch import fx
 
 from .._base.code import Code
-from .._base.faults import as_problem
 from .._base.function import TracedFunction
-from .._base.problem import Problem
+from .._base.problem import Problem, Reason, as_problem, summary_of
 from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
 from .._dynamo.layer_copies import tensors_of
@@ -25,7 +24,8 @@ from .._rewrite.layout import Layout
 from ..errors import CompatError
 from . import describing
 from . import report as reports
-from .report import GraphReport, Report, Row, Tally
+from .counts import Tally, count_call_without_backend
+from .report import GraphReport, Report, Row
 
 logger = logging.getLogger("compat")
 
@@ -100,19 +100,33 @@ def new_tally() -> Tally | None:
     return Tally() if reports.open_reports else None
 
 
-def counting(code: Code, tally: Tally | None, cause: str | None = None) -> Code:
-    """Return code that counts its calls. With a `cause`, they are calls without the backend."""
+def counting(code: Code, tally: Tally | None) -> Code:
+    """Return code that counts its calls, if a report is open."""
     if tally is None:
         return code
     run = without_lazy_forward(code)
 
     def counted(*args: object) -> object:
         tally.add_call()
-        if cause:
-            tally.add_call_without_backend(cause)
         return run(*args)
 
     return counted
+
+
+def without_backend(forward: Code, tally: Tally | None, problem: Problem) -> Code:
+    """Return a graph's own code, whose calls are counted under this problem."""
+
+    def counted(*args: object) -> object:
+        count_call_without_backend(tally, problem.cause)
+        return forward(*args)
+
+    return counting(counted, tally)
+
+
+def announce_refusal(function: TracedFunction, error: Exception, tally: Tally | None) -> None:
+    """Tell every watcher that the backend has raised for a graph."""
+    text = f"the backend raised {summary_of(error)}"
+    announce_unseen(function, [Problem(Reason.BACKEND_ERROR, text, "")], tally)
 
 
 def announce_unseen(
@@ -172,8 +186,6 @@ def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, .
             becomes = members.get(id(state.weights[name]), "unused")
         elif name in state.numbers:
             becomes = f"constant {state.numbers[name]!r}"
-        elif name in layout.per_call:
-            becomes = "an attribute"
         else:
             becomes = layout.removed_inputs[name]
         given = position if position < len(layout.inputs) - len(layout.restored) else None

@@ -72,8 +72,6 @@ def checking_adapter(
     )
     differences = []
     for name in layout.weights:
-        if name in layout.per_call:
-            continue
         position, weight = layout.given_positions[name], state.weights[name]
         scope[f"expected{position}"] = weight
         differences.append(f"a[{position}] is not expected{position}")

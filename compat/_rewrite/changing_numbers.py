@@ -9,8 +9,6 @@ from torch import fx
 
 from .._dynamo.examples import example_of
 from .._dynamo.execution.fakes import inferring
-from .._dynamo.graphs import Member
-from .editor import GraphEditor
 
 # With a tensor of no dimensions these compute what they do with a float, if that is on the right.
 _EXACT = (operator.add, operator.sub, operator.mul, operator.truediv)
@@ -38,11 +36,6 @@ def _takes_a_tensor(user: fx.Node, number: fx.Node) -> bool:
     return others[0].is_floating_point() and others[0].dim() > 0
 
 
-def as_tensor(value: object, dtype: torch.dtype) -> torch.Tensor:
-    """Return an integer, or a float that Dynamo has wrapped, as a tensor of no dimensions."""
-    return torch.as_tensor(value, dtype=dtype, device="cpu")
-
-
 def use_as_tensor(placeholder: fx.Node, dtype: torch.dtype) -> None:
     """Let the users of a float input take the tensor itself, which then has this type."""
     for item in list(placeholder.users):
@@ -54,21 +47,3 @@ def use_as_tensor(placeholder: fx.Node, dtype: torch.dtype) -> None:
         item.graph.erase_node(item)
     with inferring(example_of(placeholder)):
         placeholder.meta["example_value"] = torch.empty((), dtype=dtype, device="cpu")
-
-
-def attach(editor: GraphEditor, name: str, value: torch.Tensor) -> None:
-    """Replace the uses of a number's placeholder by an attribute that has this value."""
-    graph, placeholder = editor.graph, editor.nodes[name]
-    with graph.inserting_before(editor.first_statement()):
-        node = graph.create_node("get_attr", editor.add_as(name, Member(value)))
-        if isinstance(example_of(placeholder), torch.SymInt):
-            node.meta["example_value"] = value
-            node = graph.call_method("item", (node,))
-    node.meta["example_value"] = example_of(placeholder)
-    placeholder.replace_all_uses_with(node)
-
-
-def add_probe(editor: GraphEditor, name: str, value: torch.Tensor) -> None:
-    """Add an attribute that nothing uses. Code that fetches it runs the graph itself."""
-    with editor.graph.inserting_before(editor.first_statement()):
-        editor.graph.create_node("get_attr", editor.add_as(name, Member(value)))

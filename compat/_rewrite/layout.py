@@ -24,8 +24,6 @@ from .editor import ModelState, Rewrite
 Item = TypeVar("Item")
 # What a graph holds of a model: a weight or a number by its placeholder's name, or a layer's key.
 Part = str | int
-# An attribute that nothing uses. It shows whether the backend's code runs the graph itself.
-PROBE = "compat_probe"
 
 
 @dataclass(frozen=True)
@@ -68,8 +66,6 @@ class Layout:
     attributes: Mapping[str, Source] = field(default_factory=dict)
     # Those of them that no guard fixes, as on torch 2.4 and under `install_free_tensors`.
     unguarded: Mapping[str, Source] = field(default_factory=dict)
-    # The attributes that get their values from each call: weights, numbers, or the `PROBE`.
-    per_call: frozenset[str] = frozenset()
     # The numbers that the graph computes with as tensors, with their types.
     number_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)
 
@@ -113,7 +109,7 @@ class Layout:
     def is_dynamic(self) -> bool:
         """Tell whether Dynamo passes a size, or an integer that may be one."""
         numbers = (name for name, item in self.inputs.items() if item.kind in ("size", "scalar"))
-        return any(name not in self.numbers and name not in self.per_call for name in numbers)
+        return any(name not in self.numbers for name in numbers)
 
     @property
     def keeps_arguments(self) -> bool:
@@ -136,35 +132,26 @@ class Layout:
         """Return where among the backend's results each of Dynamo's outputs is."""
         return sorted(range(len(self.output_positions)), key=self.output_positions.__getitem__)
 
-    def with_changing(
-        self,
-        inputs: frozenset[Part],
-        per_call: frozenset[str],
-        number_dtypes: Mapping[str, torch.dtype],
+    def with_inputs(
+        self, inputs: frozenset[Part], number_dtypes: Mapping[str, torch.dtype]
     ) -> Layout:
-        """Return this layout with these parts as inputs again, and those as `per_call` attributes.
+        """Return this layout with these parts as inputs again.
 
         A layer is inlined if it is among the inputs, or if one of its own weights or numbers is.
         """
         added = [n for n in (*self.weights, *self.numbers) if n in inputs and n not in self.order]
-        unheld = inputs | per_call.intersection(self.numbers)
         return dataclasses.replace(
             self,
             order=(*self.order, *added),
             weights={name: source for name, source in self.weights.items() if name not in inputs},
-            numbers=tuple(name for name in self.numbers if name not in unheld),
+            numbers=tuple(name for name in self.numbers if name not in inputs),
             layers={
                 key: layer
                 for key, layer in self.layers.items()
-                if unheld.isdisjoint([key, *layer.inputs])
+                if inputs.isdisjoint([key, *layer.inputs])
             },
-            per_call=per_call,
             number_dtypes=number_dtypes,
         )
-
-    def dtype_of(self, name: str, value: object) -> torch.dtype:
-        """Return the type of the tensor that has a changing number's value."""
-        return self.number_dtypes.get(name, torch.int64 if type(value) is int else torch.float64)
 
     def held_part_of(self, state: ModelState) -> ModelState:
         """Return as much of a model's state as the graph holds."""

@@ -13,7 +13,7 @@ from torch import fx, nn
 from .._dynamo import graphs
 from . import changing_numbers
 from .editor import TRANSLATED, GraphEditor, ModelState
-from .layout import PROBE, Layout
+from .layout import Layout
 
 # The key of `node.meta` under which a placeholder has its `Input`.
 INPUT = "compat_input"
@@ -64,7 +64,8 @@ def rebuild(gm: fx.GraphModule, layout: Layout, model: ModelState) -> Rebuilt:
         with blaming(rewrite.name):
             rewrite.apply(editor)
             editor.graph.lint()
-    tensors = {**state.weights, **_add_changing_numbers(editor, layout, model)}
+    for name, dtype in layout.number_dtypes.items():
+        changing_numbers.use_as_tensor(editor.nodes[name], dtype)
     for name in layout.inputs.keys() - layout.order:
         editor.graph.erase_node(editor.nodes[name])  # Fails if a rewrite has left a user behind.
         editor.nodes[name].meta.clear()  # The graph remembers the node, which refers to a weight.
@@ -84,24 +85,7 @@ def rebuild(gm: fx.GraphModule, layout: Layout, model: ModelState) -> Rebuilt:
     layer_copies = tuple(copies)
     if not layer_copies:
         result.training = editor.is_training
-    return Rebuilt(result, layer_copies, tensors)
-
-
-def _add_changing_numbers(
-    editor: GraphEditor, layout: Layout, model: ModelState
-) -> dict[str, torch.Tensor]:
-    """Rewrite the numbers that are no constants. Return the attributes that this adds."""
-    for name, dtype in layout.number_dtypes.items():
-        changing_numbers.use_as_tensor(editor.nodes[name], dtype)
-    added = {}
-    for name, value in model.numbers.items():
-        if name in layout.per_call:
-            added[name] = changing_numbers.as_tensor(value, layout.dtype_of(name, value))
-            changing_numbers.attach(editor, name, added[name])
-    if PROBE in layout.per_call:
-        added[PROBE] = torch.zeros((), device="cpu")
-        changing_numbers.add_probe(editor, PROBE, added[PROBE])
-    return added
+    return Rebuilt(result, layer_copies, state.weights)
 
 
 def _copy_in_order(gm: fx.GraphModule, layout: Layout, state: ModelState) -> GraphEditor:

@@ -8,39 +8,37 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 
-from .._base.changes import STEADY_CALLS
+from .._base.changes import LIMITS, STEADY_CALLS, Change
 from .._base.code import Call, Code
-from .._base.faults import as_problem
-from .._base.problem import Problem
+from .._base.problem import Problem, Reason, as_problem, problem_for, summary_of
 from .._dynamo import tracing
-from .._dynamo.exceptions import is_ours, is_restart
-from .._dynamo.execution.fakes import any_fake, is_being_traced
+from .._dynamo.exceptions import attempt, is_ours, is_restart
+from .._dynamo.execution.fakes import any_fake, is_being_traced, is_capturing_cuda_graph
 from .._dynamo.modules import has_global_hooks
 from .._dynamo.release import RELEASE
 from .._dynamo.stub import function as stub
 from .._dynamo.stub.shared_state import compile_lock
+from .._reports.counts import count_call_without_backend
 from .._rewrite import adapter
 from .._rewrite.adapter import Adapter
-from .._rewrite.layout import PROBE
 from .._rewrite.rebuild import Rebuilt, rebuild
-from ..errors import CompatError
-from . import collecting, hooks, uncompiled
+from ..errors import CompatError, CompatWarning
+from . import hooks
 from .backend_call import BackendCall, Compiled
+from .changing import Recorder
 from .lookups import lookup_check
 from .model import UNKNOWN_WEIGHTS, Model, identities
-from .obstacles import Obstacle, is_capturing_cuda_graph, problem_for
-from .policy import Policy, Verdict
-from .specialisation import Key, Specialisation, Store
+from .policy import Findings, Policy, Verdict
+from .specialisation import Key, Specialisation, Store, collect_if_large
 from .trace import SharedTrace
-from .weights.checked import Callbacks, CheckedCode, Findings
-from .weights.facts import GraphFacts
+from .weights.checked import Callbacks, CheckedCode
 
 # Dynamo's arguments for one call.
 Arguments = Sequence[object]
+_OWN_ERRORS = (CompatError, CompatWarning)
 
 
 class SpecialisationCache:
@@ -50,6 +48,7 @@ class SpecialisationCache:
         self._backend = backend
         self._store = Store(self._run)
         self._findings = Findings()
+        self._recorder = Recorder(trace)
         self._policy = Policy(trace, backend, self._findings)
         self._first: Callable[[], Specialisation | None] = lambda: None
         # The layers that the backend's code has been seen to call. None before its first run.
@@ -59,7 +58,7 @@ class SpecialisationCache:
         self, model: Model, rebuilt: Rebuilt, compiled: Compiled, values: Arguments
     ) -> None:
         """Keep the backend's code for the traced call, in which the symbols have these values."""
-        self._policy.judge(model)  # The history counts these values too.
+        self._recorder.record(model, frozenset(), backs_off=False)
         first = self._add(model, Verdict())
         code = self._adopt(first, model, rebuilt, compiled)
         first.codes[tuple(values) if compiled.has_baked_sizes else ()] = code
@@ -73,60 +72,50 @@ class SpecialisationCache:
         position = self._layout.given_positions[next(iter(self._layout.weights))]
         return lambda *args: (fast_path(id(args[position])) or store.other_calls)(args)
 
-    @functools.cached_property
-    def _facts(self) -> GraphFacts:
-        return GraphFacts.of(self._trace.gm, self._layout)
-
     # Look up
 
     def _specialisation_for(self, model: Model, args: Arguments) -> Specialisation:
         """Return the specialisation that may run this model, which is new if there is none."""
         found = self._store.by_key.get(self._key(model, self._policy.unavoidable(model)))
-        if found and found.is_usable and not self._has_too_many_sizes(found, args):
+        if found and found.is_usable and not found.obstacle and not _has_many_sizes(found, args):
             return found
+        del found  # It may have to be freed.
         with compile_lock():
-            has_many_sizes = bool(found and found.is_usable)
-            del found
             updated = self._store.drop_retired()
-            if any(entry.is_fetched_in_backward for entry in list(self._store.kept)):
-                self._findings.fetches = False
-            verdict = self._policy.judge(model, updated, has_many_sizes)
+            # Vendors keep what they compile, with its copies. So where inputs are possible, going
+            # back to constants must become rare.
+            backs_off = bool(self._backend.options.reads_graph and self._findings.may_copy_weights)
+            changing = self._recorder.record(model, updated, backs_off)
+            verdict = self._policy.decide(model, changing, has_many_sizes=False)
             found = self._store.by_key.get(self._key(model, verdict))
-            if verdict.obstacle and verdict.obstacle.name == "changing-float":
+            if verdict.obstacle and verdict.obstacle.reason is Reason.CHANGING_FLOAT:
                 found = self._with_these_floats(model) or found
-            if found and found.baked_symbols and self._has_too_many_sizes(found, args):
-                verdict = self._policy.judge(model, has_many_sizes=True)
+            if found and _has_many_sizes(found, args):
+                verdict = self._policy.decide(model, changing, has_many_sizes=True)
                 found = self._store.by_key.get(self._key(model, verdict))
             if found is None:
-                collecting.collect_if_any()
+                collect_if_large()
                 found = self._add(model, verdict)
             return found
 
     def _with_these_floats(self, model: Model) -> Specialisation | None:
         """Return code that was compiled for this model's floats before there were too many."""
         for entry in list(self._store.kept):
-            verdict = Verdict(set(entry.key.changing), set(entry.key.per_call))
-            if entry.key == self._key(model, verdict):
+            if entry.key == self._key(model, Verdict(set(entry.key.changing))):
                 return entry
         return None
 
-    def _has_too_many_sizes(self, specialisation: Specialisation, args: Arguments) -> bool:
-        if not specialisation.baked_symbols or specialisation.remembered_code(args):
-            return False
-        return self._trace.history.has_too_many_sizes(len(specialisation.codes))
-
     def _key(self, model: Model, verdict: Verdict) -> Key:
-        changing = frozenset(verdict.inputs | verdict.per_call)
         parts = identities(model.state, self._layout)
-        constants = tuple(value for part, value in parts.items() if part not in changing)
-        return Key(changing, frozenset(verdict.per_call), verdict.obstacle is None, constants)
+        constants = tuple(value for part, value in parts.items() if part not in verdict.inputs)
+        obstacle = verdict.obstacle.reason if verdict.obstacle else None
+        return Key(frozenset(verdict.inputs), obstacle, constants)
 
     # Build
 
     def _add(self, model: Model, verdict: Verdict) -> Specialisation:
         key = self._key(model, verdict)
-        inputs = frozenset(verdict.inputs)
-        layout = self._layout.with_changing(inputs, key.per_call, verdict.number_dtypes)
+        layout = self._layout.with_inputs(key.changing, verdict.number_dtypes)
         has_user_code = any(layer.has_user_code for layer in layout.layers.values())
         hook_monitor = hooks.HookMonitor(
             self._trace.finder.identifying_ids,
@@ -134,7 +123,7 @@ class SpecialisationCache:
         )
         specialisation = Specialisation(self._store, key, layout, model, verdict, hook_monitor)
         if layout.numbers:
-            self._store.limit(specialisation, self._policy.usages(model)[None])
+            self._store.limit(specialisation, self._recorder.usages(model)[None])
         return specialisation
 
     def _code(
@@ -145,11 +134,11 @@ class SpecialisationCache:
             return specialisation.obstacle
         called_layers = specialisation.layout.layers.keys() & (self._called_layers or ())
         if not model.hooked_layers.keys() <= called_layers:
-            return problem_for(Obstacle.HOOK)
+            return problem_for(Reason.HOOK)
         if (code := specialisation.remembered_code(args)) is not None:
             return code
         obstacle = _obstacle_to_compiling(specialisation)
-        if obstacle is Obstacle.BEING_TRACED:
+        if obstacle is Reason.BEING_TRACED:
             return problem_for(obstacle)
         compile_ = functools.partial(self._compile, specialisation, model, args)
         with compile_lock():
@@ -162,36 +151,38 @@ class SpecialisationCache:
             specialisation.remember(args, code)
             return code
         if error := specialisation.stub.error:
-            return problem_for(Obstacle.BACKEND_ERROR, error)
+            return problem_for(Reason.BACKEND_ERROR, error)
         return problem_for(
-            Obstacle.STANCE if stub.follows_a_stance() else obstacle or Obstacle.DECLINED
+            Reason.STANCE if stub.follows_a_stance() else obstacle or Reason.DECLINED
         )
 
     def _compile(
         self, specialisation: Specialisation, model: Model, args: Arguments, renew: stub.Renew
     ) -> Adapter | None:
         """Call the backend on a new graph. Dynamo calls this, while it compiles the stub."""
-        self._backend.report(specialisation.problems)
         layout = specialisation.layout
         rebuilt = rebuild(self._trace.gm, layout, model.state)
         examples = renew(rebuilt.gm, layout.positions)
+        state = layout.held_part_of(model.state)
+
+        def written_tensors() -> list[object]:
+            return self._trace.facts.written_tensors(model.state.weights, args)
+
         try:
-            compiled = self._backend(rebuilt, examples, layout, layout.held_part_of(model.state))
+            compiled = self._backend(rebuilt, examples, layout, state, written_tensors)
         except Exception as error:
-            # Neither torch 2.3 nor this torch gives a backend such attributes, so it may refuse.
-            if layout.per_call <= layout.weights.keys() or is_restart(error):
+            # The problems say how the graph differs from 2.3's, so the backend may refuse it.
+            if not specialisation.problems or not _is_refusal(error):
                 raise
-            logging.getLogger("compat").debug("the backend refused an attribute", exc_info=error)
-            compiled = None
-        if compiled is None or (layout.per_call and compiled.watch is None):
-            self._findings.fetches = False
-            self._findings.uses_aot_autograd |= tracing.has_used_aot_autograd()
-            specialisation.retire(frozenset())
+            self._note_refusal(specialisation, error)
             return None
-        code = self._adopt(specialisation, model, rebuilt, compiled)
-        if isinstance(code, CheckedCode):
-            code.first_arguments = args
-        return code
+        self._backend.report(specialisation.problems)
+        return self._adopt(specialisation, model, rebuilt, compiled)
+
+    def _note_refusal(self, specialisation: Specialisation, error: Exception) -> None:
+        """Note that the backend cannot take further inputs, so that such calls run eagerly."""
+        self._findings.refusal = summary_of(error)
+        specialisation.retire()
 
     def _adopt(
         self, specialisation: Specialisation, model: Model, rebuilt: Rebuilt, compiled: Compiled
@@ -200,33 +191,44 @@ class SpecialisationCache:
         layout = specialisation.layout
         specialisation.layer_copies += rebuilt.layer_copies
         self._findings.uses_aot_autograd |= compiled.uses_aot_autograd
-        is_probed = PROBE in layout.per_call
-        if compiled.has_baked_sizes and not specialisation.baked_symbols and not is_probed:
+        self._findings.returns_graph_unedited |= compiled.is_unedited
+        if compiled.has_baked_sizes and not specialisation.baked_symbols:
             specialisation.baked_symbols = list(self._trace.inputs.symbols.values())
             specialisation.close_fast_path()
         code = adapter.tuple_adapter(compiled.code, compiled.positions, layout)
-        if compiled.watch is None:
+        if compiled.unproven is None:
             return code
-        compiled.watch.excuse(self._facts.unread_weights)
-        specialisation.watches.append(compiled.watch)
-        callbacks = Callbacks(
-            specialisation.retire, self._run, self._call_after_fault, self._backend.report
-        )
+        self._findings.may_copy_weights = True
         weights = layout.held_part_of(model.state).weights
-        return CheckedCode(
-            code, compiled.watch, weights, layout, self._facts, self._findings, callbacks
+        callbacks = self._callbacks_for(specialisation)
+        return CheckedCode(code, compiled.unproven, weights, self._trace.facts, callbacks)
+
+    def _callbacks_for(self, specialisation: Specialisation) -> Callbacks:
+        cost = self._backend.experience.cost
+
+        def retire(updated: frozenset[str]) -> None:
+            cost.note_update()
+            specialisation.retire(updated)
+
+        def give_up(obstacle: Reason, names: frozenset[str]) -> None:
+            self._findings.lost.update(dict.fromkeys(sorted(names), obstacle))
+            specialisation.retire()
+
+        return Callbacks(
+            retire=retire,
+            give_up=give_up,
+            call_again=self._run,
+            after_fault=self._call_after_fault,
+            note_timings=lambda timings: self._backend.report(cost.take_advice(timings)),
         )
 
     # Run
 
     def _run(self, args: Arguments) -> object:
         """Run a call that no fast path has taken. The graph runs once, whatever fails before."""
-        try:
-            call = self._prepare_call(args)
-        except Exception as error:
-            if not is_ours(error):
-                raise
-            call = self._call_after_fault(error, args)
+        call = attempt(
+            lambda: self._prepare_call(args), lambda fault: self._call_after_fault(fault, args)
+        )
         return call()
 
     def _call_after_fault(self, error: Exception, args: Arguments) -> Call:
@@ -235,7 +237,7 @@ class SpecialisationCache:
             raise CompatError(UNKNOWN_WEIGHTS) from error
         problem = as_problem(error, "run the code for a model", "It runs without the backend")
         self._backend.report_unseen(problem)
-        self._count_without_backend(problem)
+        count_call_without_backend(self._backend.tally, problem.cause)
         return functools.partial(self._trace.gm.forward, *self._layout.without_restored(args))
 
     def _prepare_call(self, args: Arguments) -> Call:
@@ -251,19 +253,27 @@ class SpecialisationCache:
         code = self._code(specialisation, model, args)
         if isinstance(code, Problem) and not specialisation.is_usable:
             return self._prepare_call(args)
-        specialisation.usages[:] = dict.fromkeys(self._policy.usages(model).values())
+        specialisation.usages[:] = dict.fromkeys(self._recorder.usages(model).values())
         for usage in specialisation.usages:
             usage.calls += 1
         if not isinstance(code, Problem):
             return self._call_of_code(code, specialisation, model, args)
-        if code.cause != Obstacle.STANCE.value:  # The user has asked for that.
+        if code.reason is not Reason.STANCE:  # The user has asked for that.
             self._backend.report([code])
-        self._count_without_backend(code)
-        return uncompiled.call_of_graph(self._trace, specialisation, model, args)
+        count_call_without_backend(self._backend.tally, code.cause)
+        return self._call_of_graph(specialisation, model, args)
 
-    def _count_without_backend(self, problem: Problem) -> None:
-        if self._backend.tally:
-            self._backend.tally.add_call_without_backend(problem.cause or problem.name)
+    def _call_of_graph(self, specialisation: Specialisation, model: Model, args: Arguments) -> Call:
+        """Return a call without the backend. It runs the hooks that the model's layers have now."""
+        layout = self._layout
+        if not model.hooked_layers and not layout.unguarded:
+            return functools.partial(self._trace.gm.forward, *layout.without_restored(args))
+        rebuilt = specialisation.uncompiled or rebuild(self._trace.gm, layout, model.state)
+        if not specialisation.key.changing:
+            specialisation.uncompiled = rebuilt
+        code = adapter.tuple_adapter(rebuilt.gm.forward, layout.positions, layout)
+        run = functools.partial(code, args)
+        return hooks.with_layers(run, rebuilt.layer_copies, model.hooked_layers)
 
     def _call_of_code(
         self, code: Adapter, specialisation: Specialisation, model: Model, args: Arguments
@@ -271,13 +281,32 @@ class SpecialisationCache:
         call: Call = functools.partial(code, args)
         if model.hooked_layers:
             if isinstance(code, CheckedCode):
-                call = functools.partial(code, args, model.hooked_layers.keys())
+                call = functools.partial(code, args, has_hooks=True)
             return hooks.with_layers(call, specialisation.layer_copies, model.hooked_layers)
+        if specialisation.problems and not specialisation.has_run:
+            return functools.partial(self._run_with_further_inputs, call, specialisation, args)
         if self._called_layers is None:
             self._called_layers = set()
             return hooks.noting_calls(call, specialisation.layer_copies, self._called_layers)
         self._open_fast_path(specialisation, model)
         return call
+
+    def _run_with_further_inputs(
+        self, call: Call, specialisation: Specialisation, args: Arguments
+    ) -> object:
+        """Make the first call of code with further inputs. An interpreter refuses them only now."""
+        try:
+            results = call()
+        except Exception as error:
+            facts = self._trace.facts
+            if facts.has_writes or facts.has_hidden_effects or isinstance(error, _OWN_ERRORS):
+                raise
+            # If Dynamo's graph raises too, the arguments are at fault and not the backend.
+            self._trace.gm.forward(*self._layout.without_restored(args))
+            self._note_refusal(specialisation, error)
+            return self._run(args)
+        specialisation.has_run = True
+        return results
 
     def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:
         """Send the next calls that have the same first weight straight to this specialisation."""
@@ -314,16 +343,33 @@ class SpecialisationCache:
         if layout.layers or specialisation.key.changing or layout.unguarded:
             checks.append(specialisation.hook_monitor.has_changed)
         if specialisation.key.changing:  # Now and then, look whether the values have settled.
-            checks.append(itertools.cycle([False] * (STEADY_CALLS - 1) + [True]).__next__)
+            checks.append(_true_every(STEADY_CALLS))
         return checks
 
 
-def _obstacle_to_compiling(specialisation: Specialisation) -> Obstacle | None:
+def _obstacle_to_compiling(specialisation: Specialisation) -> Reason | None:
     """Return why the backend cannot be called now, or None if it can."""
     if is_being_traced():
-        return Obstacle.BEING_TRACED
+        return Reason.BEING_TRACED
     if is_capturing_cuda_graph():
-        return Obstacle.CUDA_GRAPH
+        return Reason.CUDA_GRAPH
     if specialisation.layout.layers and has_global_hooks():
-        return Obstacle.GLOBAL_HOOK
+        return Reason.GLOBAL_HOOK
     return None
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Tell whether the backend has raised this, and not in order to have Dynamo trace again."""
+    return not is_ours(error) and not is_restart(error) and not isinstance(error, _OWN_ERRORS)
+
+
+def _has_many_sizes(specialisation: Specialisation, args: Arguments) -> bool:
+    """Tell whether these sizes are new to code that has been compiled for enough sets of them."""
+    if not specialisation.baked_symbols or specialisation.remembered_code(args):
+        return False
+    return len(specialisation.codes) >= LIMITS[Change.SIZES]
+
+
+def _true_every(count: int) -> Callable[[], bool]:
+    """Return a function that gives true once in so many calls. It runs no Python code."""
+    return itertools.cycle([False] * (count - 1) + [True]).__next__

@@ -10,12 +10,11 @@ from typing import Any
 from torch import fx
 
 from .._base.code import Code
-from .._base.faults import as_problem
 from .._base.function import TracedFunction
-from .._base.problem import Problem, ProblemName
+from .._base.problem import Problem, Reason, as_problem, problem_for
 from .._base.reporter import Reporter
 from .._dynamo import floats, graphs, guards, tracing
-from .._dynamo.exceptions import is_ours, is_restart
+from .._dynamo.exceptions import attempt, is_restart
 from .._dynamo.frame import dynamos_backend, skip_frame
 from .._dynamo.release import RELEASE
 from .._dynamo.stub import function as stub
@@ -25,19 +24,14 @@ from .._order.result import Analysis
 from .._reports import watching
 from .._rewrite.passes.numbers import restart_if_worth_it
 from .._rewrite.plan.plan import lost_rewrite
-from .backend_call import BackendCall
+from .backend_call import BackendCall, Experience
 from .known_backends import Vendor, vendor_of
 from .preparing import plan_and_build
-from .routes import Route, choose_route, without_backend
+from .routes import Route, choose_route
 
-_REPEATED_OPERAND = Problem(
-    "no-backend",
-    "the function runs without the backend, because an autograd.Function gets one tensor twice, "
-    "and this torch's graph would lose one of its two gradients",
-    "pass x.view_as(x) for one of them",
-)
+_REPEATED_OPERAND = problem_for(Reason.REPEATED_OPERAND)
 _WRAPPED_COMPILER = Problem(
-    "wrapped-compiler",
+    Reason.WRAPPED_COMPILER,
     "wrap was given one of AOTAutograd's graphs, in which it restores nothing",
     "wrap the backend, not its fw_compiler: wrap(compat.aot.aot_autograd(fw_compiler=...))",
 )
@@ -48,10 +42,11 @@ class Compiler:
     """Stands between Dynamo and one backend. `wrapt` calls it in the backend's place."""
 
     def __init__(self, backend: object, options: Options) -> None:
-        vendor = _vendor_or_none(backend)
+        self._vendor = vendor = _vendor_or_none(backend)
+        self._experience = Experience()
         # On torch 2.3 every vendor's backend works as it is, so the defaults change nothing there.
         isolate = vendor.isolate and not RELEASE.is_reference
-        defaults = Options(isolate=isolate, reads_graph=vendor.reads_graph)
+        defaults = Options(isolate=isolate, reads_graph=vendor.reads_graph or None)
         self._options = options.over(defaults)
         self._reporter = Reporter(options.accept, options.strict, bool(self._options.reads_graph))
         # Dynamo may pass a graph again when its frame is gone.
@@ -68,24 +63,39 @@ class Compiler:
             examples_key = graph_key + 1
         if graph_key is None or examples_key not in given:
             return backend(*args, **kwargs)
-        gm, examples = given.pop(graph_key), given.pop(examples_key)
-        function, tally = TracedFunction.guessed(gm.graph), watching.new_tally()
+        gm = given.pop(graph_key)
+        examples = given.pop(examples_key)
         call = BackendCall(
-            backend, given, graph_key, examples_key, self._options, self._reporter, function, tally
+            backend=backend,
+            other_arguments=given,
+            graph_key=graph_key,
+            examples_key=examples_key,
+            options=self._options,
+            vendor=self._vendor,
+            reporter=self._reporter,
+            experience=self._experience,
+            function=TracedFunction.guessed(gm.graph),
+            tally=watching.new_tally(),
         )
-        try:
-            return self._restore_everything(call, gm, examples)
-        except Exception as error:
-            if not is_ours(error):
-                raise
-            fault = error
-        self._routes.pop(gm, None)
-        try:
-            return self._restore_order(call, gm, examples, fault)
-        except Exception as error:
-            if not is_ours(error):
-                raise
-        return self._restore_nothing(call, gm, examples, fault)
+        if self._needs_bare_graph(given.get("options")):
+            call.report_unseen(_bare_backend(self._vendor.bare_option))
+            return watching.counting(call.call_as_is(gm, examples), call.tally)
+
+        def restore_less(fault: Exception) -> Code:
+            self._routes.pop(gm, None)
+            return attempt(
+                lambda: self._restore_order(call, gm, examples, fault),
+                lambda _: self._restore_nothing(call, gm, examples, fault),
+            )
+
+        return attempt(lambda: self._restore_everything(call, gm, examples), restore_less)
+
+    def _needs_bare_graph(self, backends_options: object) -> bool:
+        """Tell whether the vendor's backend has an option on with which 2.3's graph goes wrong."""
+        if RELEASE.is_reference or not isinstance(backends_options, Mapping):
+            return False
+        value = backends_options.get(self._vendor.bare_option)
+        return bool(value) and str(value).lower() not in ("false", "0")
 
     def _restore_everything(
         self, call: BackendCall, gm: fx.GraphModule, examples: Examples
@@ -146,12 +156,12 @@ class Compiler:
         has_one_order = input_count < 2 and len(nodes[-1].all_input_nodes) < 2
         is_native = options.order == "native" and options.weights == options.floats == "inputs"
         is_harmless = has_one_order or is_native or RELEASE.is_reference
-        name: ProblemName = "internal-fault" if is_harmless else "uncertain-order"
+        reason = Reason.INTERNAL_FAULT if is_harmless else Reason.UNCERTAIN_ORDER
         outcome = "Its inputs, outputs and layers stay as this torch gives them"
-        problem = as_problem(fault, "restore torch 2.3's graph", outcome, name)
+        problem = as_problem(fault, "restore torch 2.3's graph", outcome, reason)
         call.report_unseen(problem)
         if self._reporter.bars_backend(problem):
-            return without_backend(gm.forward, call, problem)
+            return watching.without_backend(gm.forward, call.tally, problem)
         return watching.counting(call.call_as_is(gm, examples), call.tally)
 
     def _analyse(self, gm: fx.GraphModule, examples: Examples) -> tuple[Analysis, bool]:
@@ -167,6 +177,15 @@ class Compiler:
     def _is_called_by_dynamo(self, gm: fx.GraphModule) -> bool:
         """Tell whether Dynamo has called this wrapper itself, with no other backend in between."""
         return getattr(dynamos_backend(gm), "_compiler", None) is self
+
+
+def _bare_backend(option: str) -> Problem:
+    text = (
+        f"the backend gets this torch's own graph, because with its option {option!r} it would "
+        "run 2.3's graph with other inputs or weights"
+    )
+    remedy = f"to get 2.3's graph, turn {option!r} off. Otherwise pass accept=['bare-backend']"
+    return Problem(Reason.BARE_BACKEND, text, remedy)
 
 
 def _vendor_or_none(backend: object) -> Vendor:

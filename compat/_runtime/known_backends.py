@@ -16,6 +16,10 @@ class Vendor(NamedTuple):
     isolate: bool = False
     # It lowers with AOTAutograd, and still computes wrong numbers from Dynamo's float inputs.
     misreads_floats: bool = False
+    # With this option of `torch.compile`, it is right only for this torch's own graphs.
+    bare_option: str = ""
+    # It comes with torch, and so neither runs the graph on real tensors nor caches by its text.
+    is_torchs_own: bool = False
 
 
 # By the name under which each is imported. The comment has the release that was read.
@@ -23,7 +27,7 @@ VENDORS = {
     "hidet": Vendor(reads_graph=True),  # 0.4.1
     "intel_npu_acceleration_library": Vendor(reads_graph=True),  # 1.3.0
     # 2024.2. It traces in a FakeTensorMode of its own, which clashes with Dynamo's.
-    "openvino": Vendor(reads_graph=True, isolate=True),
+    "openvino": Vendor(reads_graph=True, isolate=True, bare_option="model_caching"),
     "shark_turbine": Vendor(reads_graph=True, misreads_floats=True),  # iree-turbine 2.3.0
     "torch_migraphx": Vendor(reads_graph=True),  # 1.1
     "torch_tensorrt": Vendor(reads_graph=True),  # 2.3.0
@@ -40,7 +44,7 @@ def vendor_of(backend: object) -> Vendor:
         first, *others = map(vendor_of, compilers)
         return first if all(other.reads_graph for other in others) else Vendor()
     if registry.is_torchs_own(backend):
-        return Vendor(reads_graph=True)
+        return Vendor(reads_graph=True, is_torchs_own=True)
     return _listed(backend)
 
 

@@ -1,98 +1,83 @@
-"""Choose what becomes of a weight, a layer or a number that keeps changing.
+"""Decide what becomes of a value that keeps changing, so that nothing is compiled without end.
 
-It stays an attribute if the backend's code fetches those, and each call brings its own value.
-Otherwise it becomes an input if the backend can take one. The last resort is to compile again each
-time, or to run without the backend.
+| Value                                              | The backend takes inputs | Otherwise     |
+|----------------------------------------------------|--------------------------|---------------|
+| A weight that is updated or replaced, a new module | input                    | eager         |
+| that only holds data, or an integer                |                          |               |
+| A float                                            | input, if that is exact  | eager         |
+| A new model                                        | input                    | compile again |
+| Sizes, for a backend that takes them for constants | eager                    | eager         |
+
+`changing.py` records the values. Nothing here changes any state.
 """
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
 
-from .._base import static
-from .._base.changes import LIMITS, Change, Usage
-from .._base.problem import Problem, ProblemName
-from .._dynamo import modules
+from .._base.changes import LIMITS, Change
+from .._base.problem import READS_GRAPH, Problem, Reason, problem_for
 from .._rewrite.changing_numbers import tensor_dtype
-from .._rewrite.layout import PROBE, Part
+from .._rewrite.layout import Part
 from .backend_call import BackendCall
-from .known_backends import vendor_of
 from .model import Model, is_temporary
-from .obstacles import READS_GRAPH, Obstacle, problem_for
 from .trace import SharedTrace
-from .weights.checked import Findings
-from .weights.digest import digests
 
-_NOT_FOUND = Problem(
-    "foreign-weights",
-    "weights stay inputs, because the graph is called with others than it was compiled for, and "
-    "not by the compiled function",
-    "wrap the outer backend",
+_OWN_TENSORS = (
+    "if the backend's code reads the model's own tensors, and no copies, pass watch_weights=False"
+)
+_AS_INPUTS = (
+    "if the backend can take the weights as inputs, without their layers, pass reads_graph=True"
 )
 _WITHOUT_COPIES = "compile this function with a backend that does not copy the graph's tensors"
-_AS_INPUTS = "if the backend can take that, pass accept=['{}']"
+
+
+@dataclass
+class Findings:
+    """What compiling and calling one trace have shown about the backend."""
+
+    uses_aot_autograd: bool = False
+    returns_graph_unedited: bool = False
+    may_copy_weights: bool = False
+    # What it has raised for a graph with further inputs.
+    refusal: str = ""
+    # Its code cannot hold these weights, for the reason given.
+    lost: dict[str, Reason] = field(default_factory=dict)
 
 
 @dataclass
 class Verdict:
     """How a model's graph is to differ from one that has every part as a constant."""
 
-    # A layer among these stays inlined.
+    # The parts that are no constants. A layer among them stays inlined.
     inputs: set[Part] = field(default_factory=set)
-    per_call: set[str] = field(default_factory=set)
     number_dtypes: dict[str, torch.dtype] = field(default_factory=dict)
-    # One for each name.
-    problems: dict[str, Problem] = field(default_factory=dict)
+    # The first problem for each reason.
+    problems: dict[Reason, Problem] = field(default_factory=dict)
     # Why the graph runs without the backend, if it does.
     obstacle: Problem | None = None
 
     def add(self, problem: Problem) -> None:
-        self.problems.setdefault(problem.name, problem)
+        self.problems.setdefault(problem.reason, problem)
 
     def leave_backend(self, problem: Problem) -> None:
-        self.add(problem)
         self.obstacle = self.obstacle or problem
-
-
-class _Identity:
-    """Equals another only while both refer to one living object."""
-
-    def __init__(self, value: object) -> None:
-        self._reference = weakref.ref(value)
-
-    def __eq__(self, other: object) -> bool:
-        value = self._reference()
-        return isinstance(other, _Identity) and value is not None and value is other._reference()
 
 
 class Policy:
     def __init__(self, trace: SharedTrace, backend: BackendCall, findings: Findings) -> None:
         self._trace = trace
         self._layout = trace.layout
-        self._history = trace.history
         self._backend = backend
         self._findings = findings
 
-    def usages(self, model: Model) -> dict[Part | None, Usage]:
-        """Return the record of each part's owner. That for None serves the numbers."""
-        by_owner: dict[int, Usage] = {}
-        for part, owner in model.owners.items():
-            if id(owner) not in by_owner:
-                is_container = static.is_a(owner, nn.Module) and modules.is_container(owner)  # type: ignore[arg-type]
-                path = self._trace.finder.owner_paths[part]
-                by_owner[id(owner)] = self._history.usage_of(owner, path, is_container)
-        first = next(iter(by_owner.values()), None)
-        by_part: dict[Part | None, Usage] = {p: by_owner[id(o)] for p, o in model.owners.items()}
-        return by_part | {None: first or self._history.usage_of(self._history, "", False)}
-
     def unavoidable(self, model: Model) -> Verdict:
         """Return the verdict that holds however seldom the model changes."""
-        verdict, layout = Verdict(), self._layout
+        verdict = Verdict()
+        layout = self._layout
         owners = {id(owner): owner for owner in model.owners.values()}
         temporary = {key for key, owner in owners.items() if is_temporary(owner)}
         for part, owner in model.owners.items():
@@ -100,154 +85,156 @@ class Policy:
             if id(owner) in temporary and not is_dynamos:
                 verdict.inputs.add(part)  # torch 2.3 passed these too.
         for name, obstacle in self._findings.lost.items():
-            if self._backend.options.reads_graph and name in layout.weights:
-                verdict.inputs.add(name)
-                lost = "its updates" if obstacle is Obstacle.LOST_WRITES else "its gradient"
-                verdict.add(self._copied_input(name, f"{lost} would go to the backend's copy"))
-            elif name in layout.weights:
-                verdict.leave_backend(problem_for(obstacle))
-            else:  # Dynamo's own graph holds it, so it cannot be an input.
-                verdict.leave_backend(problem_for(obstacle)._replace(remedy=_WITHOUT_COPIES))
+            self._decide_lost(verdict, name, obstacle)
         return verdict
 
-    def judge(
-        self, model: Model, updated: frozenset[str] = frozenset(), has_many_sizes: bool = False
+    def decide(
+        self, model: Model, changing: Mapping[Part, Change], has_many_sizes: bool
     ) -> Verdict:
-        """Note the running call's values, for which no code has them all as constants.
-
-        `updated` names the weights that have changed in place since the last such code was made.
-        """
-        verdict, usages = self.unavoidable(model), self.usages(model)
+        """Return the verdict for a model of which these parts keep changing."""
+        verdict = self.unavoidable(model)
         if len(model.state.layers) < len(self._layout.layers):
-            verdict.inputs.update(self._layout.weights, self._layout.layers)
-            self._add_positional(verdict, _NOT_FOUND)
-        for part, change in self._changing_parts(model, usages, updated):
+            self._decide_foreign(verdict)
+        for part, change in changing.items():
             if part in verdict.inputs:
                 continue
             if isinstance(part, int):
-                self._inline(verdict, part, model)
-            elif part in model.state.numbers:
-                self._vary_number(verdict, part, change)
+                self._decide_layer(verdict, part, change, model)
+            elif change is Change.UPDATED:
+                self._decide_updated(verdict, part)
+            elif change is Change.INTEGER:
+                self._decide_integer(verdict, part)
+            elif change is Change.FLOAT:
+                self._decide_float(verdict, part)
             else:
-                self._vary_weight(verdict, part, change, model)
-        if has_many_sizes and self._may_fetch:
-            verdict.per_call.add(PROBE)
-        elif has_many_sizes:
-            verdict.leave_backend(problem_for(Obstacle.TOO_MANY_SIZES))
+                self._decide_replaced(verdict, part, change)
+        if has_many_sizes:
+            verdict.leave_backend(problem_for(Reason.TOO_MANY_SIZES, LIMITS[Change.SIZES]))
         return verdict
 
-    def _changing_parts(
-        self, model: Model, usages: Mapping[Part | None, Usage], updated: frozenset[str]
-    ) -> Iterator[tuple[Part, Change]]:
-        history, state = self._history, model.state
-        own_layers = {k: m for k, m in state.layers.items() if self._layout.layers[k].has_user_code}
-        parts: dict[Part, object] = {**state.weights, **own_layers}  # type: ignore[dict-item]
-        for part, value in parts.items():
-            usage, path = usages.get(part, usages[None]), self._trace.finder.paths[part]
-            # Once no code holds the old value, a new one may get its id.
-            was_replaced = history.was_changing(usage, Change.REPLACED, path)
-            mark: object = _Identity(value) if was_replaced else id(value)
-            if part in self._layout.resized_weights:
-                mark = mark, state.weights[str(part)].shape
-            is_guarded = part in self._layout.attributes and part not in self._layout.unguarded
-            if not is_guarded and history.is_passing(usage) and usage.arrival:
-                yield part, usage.arrival
-            elif not is_guarded and history.keeps_changing(usage, Change.REPLACED, path, mark):
-                yield part, Change.REPLACED
-            elif part in updated or history.was_changing(usage, Change.UPDATED, path):
-                digest = digests({path: state.weights[str(part)]})
-                if history.keeps_changing(usage, Change.UPDATED, path, digest):
-                    yield part, Change.UPDATED
-        for name, number in state.numbers.items():
-            change = Change.INTEGER if type(number) is int else Change.FLOAT
-            if history.keeps_changing(usages[None], change, self._path(name), str(number)):
-                yield name, change
+    def _takes_inputs(self, reason: Reason) -> bool:
+        """Tell whether the backend may get a graph with further inputs, for this reason."""
+        options = self._backend.options
+        if self._findings.refusal:
+            return False
+        if reason.value.changes_positions and reason.value.name in options.accept:
+            return True
+        if options.reads_graph is None:
+            return self._findings.returns_graph_unedited
+        return options.reads_graph
 
-    @property
-    def _may_fetch(self) -> bool:
-        return self._findings.fetches and not self._findings.uses_aot_autograd
+    def _can_be_input(self, name: str, reason: Reason) -> bool:
+        """Tell whether the backend may get this weight. Dynamo's graph may hold it itself."""
+        return name in self._layout.weights and self._takes_inputs(reason)
 
-    def _inline(self, verdict: Verdict, key: int, model: Model) -> None:
-        if self._layout.unguarded:  # Dynamo's graph has it as a layer too.
+    def _decide_updated(self, verdict: Verdict, name: str) -> None:
+        reason = Reason.CHANGING_WEIGHTS
+        text = (
+            f"{self._path(name)} keeps being updated, and the backend's code may have a copy of it"
+        )
+        if self._can_be_input(name, reason):
+            verdict.inputs.add(name)
+            verdict.add(_now_an_input(reason, text))
+        elif name in self._layout.weights and not self._findings.refusal:
+            verdict.leave_backend(
+                self._now_eager(reason, text, f"{_OWN_TENSORS}. Or, {_AS_INPUTS}")
+            )
+        else:
+            verdict.leave_backend(self._now_eager(reason, text, _OWN_TENSORS))
+
+    def _decide_replaced(self, verdict: Verdict, name: str, change: Change) -> None:
+        is_resized = name in self._layout.resized_weights
+        reason = Reason.RESIZED_WEIGHT if is_resized else Reason.REPLACED_WEIGHT
+        text = f"{self._path(name)} keeps being replaced by another tensor"
+        if self._can_be_input(name, reason):
+            verdict.inputs.add(name)
+            verdict.add(_now_an_input(reason, text))
+        elif change is not Change.NEW_MODEL:
+            verdict.inputs.add(name)
+            remedy = "update it in place"
+            if name in self._layout.weights and not self._findings.refusal:
+                remedy = f"{READS_GRAPH}, and otherwise {remedy}"
+            verdict.leave_backend(self._now_eager(reason, text, remedy))
+
+    def _decide_layer(self, verdict: Verdict, key: int, change: Change, model: Model) -> None:
+        if change is Change.NEW_MODEL and not self._takes_inputs(Reason.REPLACED_WEIGHT):
             return
         verdict.inputs.add(key)
-        name = type(model.state.layers[key]).__name__
-        text = f"a {name} stays inlined, because it keeps being replaced by another layer"
-        verdict.add(Problem("replaced-layer", text, _AS_INPUTS.format("replaced-layer")))
-
-    def _vary_weight(self, verdict: Verdict, name: str, change: Change, model: Model) -> None:
-        is_passed = name in self._layout.weights
-        if change is Change.UPDATED:
-            if is_passed and self._backend.options.reads_graph:
-                verdict.inputs.add(name)
-                verdict.add(self._copied_input(name, "it keeps being updated"))
-            else:
-                verdict.add(_compiled_again("update of the weights", is_passed))
-        elif not is_passed:
-            verdict.add(_compiled_again("weight that is replaced", is_passed))
-        elif self._may_fetch:
-            verdict.per_call.add(name)
-            # A recurrent layer keeps its weights in a list too, which all threads share.
-            for key, layer in model.state.layers.items():
-                has_weight = name in self._layout.layers[key].inputs
-                if has_weight and any(isinstance(part, nn.RNNBase) for part in layer.modules()):
-                    self._inline(verdict, key, model)
+        text = f"a {type(model.state.layers[key]).__name__} keeps being replaced by another layer"
+        if self._layout.unguarded or self._findings.refusal:  # Dynamo's graph may call it too.
+            verdict.leave_backend(self._now_eager(Reason.REPLACED_LAYER, text, "keep one layer"))
         else:
-            is_resized = name in self._layout.resized_weights
-            kind: ProblemName = "resized-weight" if is_resized else "replaced-weight"
-            text = f"{self._path(name)} keeps being replaced by another tensor, so it is an input"
-            problem = Problem(kind, text, "update it in place")
-            if change is Change.REPLACED or not self._backend.reporter.bars_backend(problem):
-                verdict.inputs.add(name)
-                self._add_positional(verdict, problem)
-            else:
-                verdict.add(_compiled_again("new module", is_passed))
+            remedy = "if the backend can take that, pass accept=['replaced-layer']"
+            verdict.add(Problem(Reason.REPLACED_LAYER, f"{text}, so it stays inlined", remedy))
 
-    def _vary_number(self, verdict: Verdict, name: str, change: Change) -> None:
-        path, dtype = self._path(name), None
-        if change is Change.FLOAT:
-            nodes = self._layout.all_placeholders(self._trace.gm)
-            dtype = tensor_dtype(nodes[self._layout.given_positions[name]])
-        as_tensor = {name: dtype} if dtype else {}
-        if self._may_fetch:
-            verdict.per_call.add(name)
-            verdict.number_dtypes |= as_tensor
-            return
+    def _decide_integer(self, verdict: Verdict, name: str) -> None:
+        reason = Reason.CHANGING_INTEGER
+        text = f"{self._path(name)} keeps changing"
         verdict.inputs.add(name)
-        if change is Change.INTEGER:
-            text = f"{path} keeps changing, so it is an input"
-            self._add_positional(verdict, Problem("changing-integer", text, "make it a tensor"))
-            return
-        # Most backends would take the value of Dynamo's `item()` for a constant.
-        takes_floats = (
-            self._findings.uses_aot_autograd
-            and not vendor_of(self._backend.backend).misreads_floats
+        if self._takes_inputs(reason):
+            verdict.add(_now_an_input(reason, text))
+        else:
+            remedy = f"{READS_GRAPH}, and otherwise make it a tensor"
+            verdict.leave_backend(self._now_eager(reason, text, remedy))
+
+    def _decide_float(self, verdict: Verdict, name: str) -> None:
+        reason = Reason.CHANGING_FLOAT
+        findings = self._findings
+        text = (
+            f"{self._path(name)} has had {LIMITS[Change.FLOAT]} values, each compiled as a constant"
         )
-        text = f"{path} has had {LIMITS[Change.FLOAT]} values, each compiled as a constant, so"
-        if takes_floats or (dtype and self._backend.options.reads_graph):
-            verdict.number_dtypes |= {} if takes_floats else as_tensor
-            verdict.add(Problem("changing-float", f"{text} it is now an input", "make it a tensor"))
+        nodes = self._layout.all_placeholders(self._trace.gm)
+        dtype = tensor_dtype(nodes[self._layout.given_positions[name]])
+        # Most backends would take the value of Dynamo's `item()` for a constant.
+        lowers_floats = findings.uses_aot_autograd and not self._backend.vendor.misreads_floats
+        runs_the_graph = findings.returns_graph_unedited and self._takes_inputs(reason)
+        verdict.inputs.add(name)
+        if runs_the_graph or (lowers_floats and not findings.refusal):
+            verdict.add(_now_an_input(reason, text))
+        elif dtype and self._takes_inputs(reason):
+            verdict.number_dtypes[name] = dtype
+            verdict.add(_now_an_input(reason, text))
         else:
-            remedy = READS_GRAPH if dtype else "make it a tensor"
-            text += " further ones run without the backend"
-            verdict.leave_backend(Problem("changing-float", text, remedy))
+            remedy = READS_GRAPH if dtype and not findings.refusal else "make it a tensor"
+            verdict.leave_backend(self._now_eager(reason, text, remedy))
 
-    def _add_positional(self, verdict: Verdict, problem: Problem) -> None:
-        """Add a problem that gives the graph more inputs than on torch 2.3."""
-        if self._backend.reporter.bars_backend(problem):
-            verdict.leave_backend(problem)
+    def _decide_lost(self, verdict: Verdict, name: str, obstacle: Reason) -> None:
+        """Decide on a weight whose writes or gradients would go to the backend's copy."""
+        if self._can_be_input(name, Reason.CHANGING_WEIGHTS):
+            lost = "its updates" if obstacle is Reason.LOST_WRITES else "its gradient"
+            text = f"the backend copies {self._path(name)}, and {lost} would go to the copy"
+            verdict.inputs.add(name)
+            verdict.add(_now_an_input(Reason.CHANGING_WEIGHTS, text))
+        elif name in self._layout.weights and not self._findings.refusal:
+            verdict.leave_backend(problem_for(obstacle))
         else:
-            verdict.add(problem)
+            verdict.leave_backend(problem_for(obstacle)._replace(remedy=_WITHOUT_COPIES))
 
-    def _copied_input(self, name: str, reason: str) -> Problem:
-        text = f"{self._path(name)} is an input, because the backend copies it and {reason}"
-        return Problem("changing-weights", text, _AS_INPUTS.format("changing-weights"))
+    def _decide_foreign(self, verdict: Verdict) -> None:
+        """Decide on a call that an outer backend makes, with weights of its own."""
+        reason = Reason.FOREIGN_WEIGHTS
+        text = (
+            "the graph is called with other weights than it was compiled for, and not by the "
+            "compiled function"
+        )
+        verdict.inputs.update(self._layout.weights, self._layout.layers)
+        if self._takes_inputs(reason):
+            verdict.add(_now_an_input(reason, text, "they stay inputs"))
+        else:
+            remedy = f"{READS_GRAPH}, and otherwise wrap the outer backend"
+            verdict.leave_backend(self._now_eager(reason, text, remedy))
+
+    def _now_eager(self, reason: Reason, text: str, remedy: str) -> Problem:
+        if self._findings.refusal:
+            text += f". For a graph with further inputs the backend raised {self._findings.refusal}"
+        text += ", so such calls run without the backend"
+        return Problem(reason, text, remedy, is_decided=True)
 
     def _path(self, name: str) -> str:
-        return self._layout.inputs[name].path
+        record = self._layout.inputs.get(name)
+        return record.path if record else self._trace.finder.paths[name]
 
 
-def _compiled_again(occasion: str, can_be_input: bool) -> Problem:
-    text = f"the backend is called again for each {occasion}, because its code may have copies"
-    remedy = READS_GRAPH if can_be_input else _AS_INPUTS.format("changing-weights")
-    return Problem("changing-weights", text, remedy)
+def _now_an_input(reason: Reason, text: str, outcome: str = "it is an input") -> Problem:
+    remedy = f"if the backend can take that, pass accept=[{reason.value.name!r}]"
+    return Problem(reason, f"{text}, so {outcome}", remedy, is_decided=True)

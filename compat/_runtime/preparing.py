@@ -6,7 +6,7 @@ import dataclasses
 
 from torch import fx
 
-from .._base.problem import Problem
+from .._base.problem import Problem, Reason
 from .._dynamo.inputs import placeholders
 from .._dynamo.release import RELEASE
 from .._options import Options
@@ -18,7 +18,7 @@ from .._rewrite.plan.plan import Plan, lost_rewrite, make_plan, with_pinned_outp
 from .._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
 
 _COMPILED_AUTOGRAD = Problem(
-    "compiled-autograd",
+    Reason.COMPILED_AUTOGRAD,
     "compiled autograd fixes the order of its inputs, so its graph cannot be given torch 2.3's",
     "turn compiled autograd off",
 )

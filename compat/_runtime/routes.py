@@ -6,13 +6,12 @@ A route outlives Dynamo's frame, and holds nothing of the user's model.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from torch import fx
 
-from .._base.changes import ChangeHistory
 from .._base.code import Code
 from .._base.function import TracedFunction
 from .._base.problem import Problem
@@ -22,7 +21,6 @@ from .._dynamo.examples import hint
 from .._dynamo.frame import is_read_again
 from .._dynamo.release import RELEASE
 from .._dynamo.stub.function import TraceSettings
-from .._dynamo.stub.saved_inputs import SavedInputs
 from .._order.result import Analysis
 from .._reports import watching
 from .._rewrite.adapter import plain_adapter
@@ -61,15 +59,8 @@ class EagerRoute:
         return code
 
     def compile_again(self, call: BackendCall, gm: fx.GraphModule, examples: Examples) -> Code:
-        return without_backend(graphs.without_lazy_forward(gm.forward), call, self.problem)
-
-
-class Sharing(NamedTuple):
-    """What is needed to compile a trace again, for other weights, numbers or sizes."""
-
-    finder: ModelFinder
-    settings: TraceSettings
-    history: ChangeHistory
+        forward = graphs.without_lazy_forward(gm.forward)
+        return watching.without_backend(forward, call.tally, self.problem)
 
 
 @dataclass(frozen=True)
@@ -80,7 +71,8 @@ class BackendRoute:
     layout: Layout
     follows_edits: bool
     restored: RestoredInputs | None
-    sharing: Sharing | None
+    # Makes a `SharedTrace` of Dynamo's graph and its examples. None if the cache is not used.
+    share: Callable[[fx.GraphModule, Layout, Examples], SharedTrace] | None
 
     def compile(
         self,
@@ -94,10 +86,11 @@ class BackendRoute:
         """Return the function for Dynamo to call, while Dynamo still has the traced frame."""
         if self.restored:
             examples = [*examples, *self.restored.examples(analysis.restored, examples)]
+        call = self._completed(call)
+        trace = self._trace(analysis.gm, examples)
         model = Model(plan.state)
-        if self.sharing:
-            model = self.sharing.finder.traced_model(plan.state, analysis.locate)
-        call, trace = self._completed(call), self._trace(analysis.gm, examples)
+        if trace:
+            model = trace.finder.traced_model(plan.state, analysis.locate)
         call.report(plan.problems)
         # A guard that the backend added for a size or an integer of this model's would end up in
         # Dynamo's trace, which then could serve no other. So the first call compiles it.
@@ -110,19 +103,16 @@ class BackendRoute:
         """Return the function for a graph that Dynamo passes once more, with a call's arguments."""
         if self.restored:
             examples = [*examples, *self.restored.values(examples)]
-        model = self.sharing.finder.model(examples) if self.sharing else Model(ModelState())
-        rebuilt, trace = rebuild(gm, self.layout, model.state), self._trace(gm, examples)
+        trace = self._trace(gm, examples)
+        model = trace.finder.model(examples) if trace else Model(ModelState())
+        rebuilt = rebuild(gm, self.layout, model.state)
         return self._call_backend(self._completed(call), trace, model, rebuilt, examples)
 
     def _completed(self, call: BackendCall) -> BackendCall:
         return dataclasses.replace(call, function=self.function, follows_edits=self.follows_edits)
 
     def _trace(self, gm: fx.GraphModule, examples: Examples) -> SharedTrace | None:
-        if self.sharing is None:
-            return None
-        finder, settings, history = self.sharing
-        inputs = SavedInputs(self.layout.all_placeholders(gm), examples)
-        return SharedTrace(gm, self.layout, finder, settings, inputs, history)
+        return self.share(gm, self.layout, examples) if self.share else None
 
     def _call_backend(
         self,
@@ -136,7 +126,11 @@ class BackendRoute:
         picked = examples if layout.keeps_arguments else layout.pick(examples)
         # The backend may edit the list that it is given.
         values = tuple(map(hint, trace.inputs.symbol_values(examples).values())) if trace else ()
-        compiled = call(rebuilt, picked, layout, model.state)
+
+        def written_tensors() -> list[object]:
+            return trace.facts.written_tensors(model.state.weights, examples) if trace else []
+
+        compiled = call(rebuilt, picked, layout, model.state, written_tensors)
         if trace and (layout.holds_model or compiled.has_baked_sizes):
             cache = SpecialisationCache(trace, call)
             cache.add_traced_model(model, rebuilt, compiled, values)
@@ -171,17 +165,17 @@ def choose_route(analysis: Analysis, plan: Plan, reporter: Reporter, may_share: 
         raise CompatError(UNKNOWN_WEIGHTS)
     if barring:
         return EagerRoute(barring)
-    restored = sharing = None
+    restored = share = None
     if analysis.restored and analysis.walked:
         restored = RestoredInputs(analysis.gm.graph, analysis.restored, analysis.walked.frame.code)
     may_vary = layout.holds_model or (layout.is_dynamic and not layout.keeps_graph)
     if frame and may_share and may_vary:
         finder = ModelFinder(layout, analysis.locate, frame.code, plan.state)
-        sharing = Sharing(finder, TraceSettings(frame), guards.history_of(frame))
+        share = functools.partial(
+            SharedTrace,
+            finder=finder,
+            settings=TraceSettings(frame),
+            history=guards.history_of(frame),
+        )
     follows_edits = not layout.keeps_graph and is_read_again(analysis.gm)
-    return BackendRoute(analysis.function, layout, follows_edits, restored, sharing)
-
-
-def without_backend(forward: Code, call: BackendCall, problem: Problem) -> Code:
-    """Return a graph's own code, whose calls a running `watch` counts under this problem's name."""
-    return watching.counting(forward, call.tally, problem.name)
+    return BackendRoute(analysis.function, layout, follows_edits, restored, share)

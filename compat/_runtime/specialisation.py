@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,32 +20,33 @@ from torch import fx
 
 from .._base import static
 from .._base.changes import LIMITS, Change, Usage
+from .._base.problem import Reason
 from .._dynamo.stub.function import Stub
 from .._dynamo.stub.saved_inputs import SymbolReader
 from .._rewrite.adapter import Adapter
 from .._rewrite.layout import Layout, Part
 from .._rewrite.rebuild import LayerCopy, Rebuilt
-from . import collecting
 from .hooks import HookMonitor
 from .model import Model
 from .policy import Verdict
+from .weights.backup import Backup
 from .weights.checked import CheckedCode
-from .weights.fetches import FetchWatch
 
 # The most sets of sizes for which a specialisation remembers the code that its stub selected.
 MAX_REMEMBERED_SIZES = 1024
 # The most specialisations that are kept for one model's different numbers.
 MAX_SETS_OF_NUMBERS = LIMITS[Change.FLOAT] + LIMITS[Change.REPLACED]
 _FULL_COLLECTION = 2
+# With this much to gain, a full collection is worth its tenth of a second.
+_LARGE_BYTES = 2**26
 _ANCHOR = "_compat_specialisations"
 
 
 class Key(NamedTuple):
-    # The weights, layers and numbers that are no constants of the graph, and those of them that
-    # are attributes which each call brings along.
+    # The weights, layers and numbers that are no constants of the graph.
     changing: frozenset[Part]
-    per_call: frozenset[str]
-    uses_backend: bool
+    # Why it runs without the backend, if it does.
+    obstacle: Reason | None
     # An id or a value for each of the other parts.
     identities: tuple[object, ...]
 
@@ -90,7 +92,7 @@ class Store:
             specialisation = self.retired.pop()
             updated |= specialisation.updated_weights or set()
             specialisation.let_go(for_good=True)
-            collecting.note_dropped(specialisation.weights)  # The old code has copies of them.
+            _note_dropped(specialisation.weights)  # The old code has copies of them.
         return frozenset(updated)
 
 
@@ -111,7 +113,7 @@ class Specialisation:
         self.layout = layout
         self.problems = list(verdict.problems.values())
         self.obstacle = verdict.obstacle
-        sources = {n: s for n, s in layout.varying_weights.items() if n not in layout.per_call}
+        sources = layout.varying_weights
         self.weights = [model.state.weights[name] for name in sources]
         # The records of the owners whose calls it runs at present.
         self.usages: list[Usage] = []
@@ -119,7 +121,7 @@ class Specialisation:
         self.stub: Stub | None = None
         # By the values of the symbols that the backend has guarded.
         self.codes: dict[tuple[object, ...], Adapter] = {}
-        self.watches: list[FetchWatch] = []
+        self.has_run = False
         self.fast_path: Adapter | None = None
         self.hook_monitor = hook_monitor
         # None while its code is of use.
@@ -149,11 +151,7 @@ class Specialisation:
     def is_usable(self) -> bool:
         return self.updated_weights is None
 
-    @property
-    def is_fetched_in_backward(self) -> bool:
-        return any(watch.was_fetched_in_backward for watch in self.watches)
-
-    def retire(self, updated_weights: frozenset[str]) -> None:
+    def retire(self, updated_weights: frozenset[str] = frozenset()) -> None:
         """Have the next call drop this code, which is stale for these weights or of no use."""
         self.updated_weights = updated_weights
         self._store.retired.append(self)
@@ -188,13 +186,12 @@ class Specialisation:
 
     def run_trial_call(self, args: Sequence[object]) -> object:
         """Run the trial call of `verify_correctness`, and leave the real weights as they were."""
-        saved = [(weight.data, weight.data.clone()) for weight in self.weights]
+        backup = Backup(self.weights)
         try:
             results: Any = self.first_code()(args)
             return fx.node.map_aggregate(results, lambda r: r.clone() if torch.is_tensor(r) else r)
         finally:
-            for weight, values in saved:
-                weight.copy_(values)
+            backup.restore()
 
     def let_go(self, for_good: bool) -> None:
         """End the cache's strong references to this specialisation."""
@@ -222,6 +219,23 @@ class Specialisation:
 
 _alive = weakref.WeakSet[Specialisation]()
 _anchored = weakref.WeakSet[Specialisation]()
+_dropped_weights = weakref.WeakValueDictionary[int, torch.Tensor]()
+
+
+def _note_dropped(weights: Iterable[torch.Tensor]) -> None:
+    _dropped_weights.update({id(weight): weight for weight in weights})
+
+
+def collect_if_large() -> None:
+    """Run the cycle collector if the weights of dropped code take much memory.
+
+    A graph module is a reference cycle, so the weights that it holds wait for a full collection,
+    which Python seldom starts. Emptying the graph instead would damage a backend that has kept it.
+    """
+    size = sum(weight.numel() * weight.element_size() for weight in _dropped_weights.values())
+    if size >= _LARGE_BYTES and gc.isenabled() and not sys.is_finalizing():
+        _dropped_weights.clear()
+        gc.collect()
 
 
 def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
@@ -229,9 +243,9 @@ def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
     specialisation = reference()
     if specialisation is not None and specialisation.is_kept:
         specialisation.let_go(for_good=True)
-        collecting.note_dropped(specialisation.weights)
+        _note_dropped(specialisation.weights)
         del specialisation
-        collecting.collect_if_large()
+        collect_if_large()
 
 
 def _around_collection(phase: str, info: dict[str, int]) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Sequence
 
 from torch import fx
 
@@ -11,16 +12,30 @@ from .._dynamo.stub.function import TraceSettings
 from .._dynamo.stub.saved_inputs import SavedInputs
 from .._rewrite.layout import Layout
 from .model import ModelFinder
+from .weights.facts import GraphFacts
 
 
-@dataclass(frozen=True)
 class SharedTrace:
     """One graph of Dynamo's, with all that is needed to compile it again."""
 
-    gm: fx.GraphModule
-    layout: Layout
-    finder: ModelFinder
-    settings: TraceSettings
-    inputs: SavedInputs
-    # That of the traced function, which its other traces share.
-    history: ChangeHistory
+    def __init__(
+        self,
+        gm: fx.GraphModule,
+        layout: Layout,
+        examples: Sequence[object],
+        finder: ModelFinder,
+        settings: TraceSettings,
+        history: ChangeHistory,
+    ) -> None:
+        """Take the graph while Dynamo is compiling it. The `history` is that of its function."""
+        self.gm = gm
+        self.layout = layout
+        self.inputs = SavedInputs(layout.all_placeholders(gm), examples)
+        self.finder = finder
+        self.settings = settings
+        self.history = history
+
+    @functools.cached_property
+    def facts(self) -> GraphFacts:
+        """Return what the graph does with its weights and arguments."""
+        return GraphFacts(self.gm, self.layout)

@@ -7,7 +7,8 @@ import torch
 from support import Chain, Counter, check, copying, python, since
 from torch import nn
 
-from compat._runtime.weights.digest import digest_on_device, digests
+from compat._runtime.weights.device_digest import digests_on_device
+from compat._runtime.weights.digest import digests
 from compat.backend import wrap
 
 pytestmark = since(4)
@@ -46,7 +47,7 @@ def test_both_digests_see_any_change(kind, change):
     tensor = KINDS[kind](torch.randn(101, 128))
 
     def both():
-        return digests({"weight": tensor}), digest_on_device(tensor).item()
+        return digests({"weight": tensor}), digests_on_device([tensor])
 
     before = both()
     assert both() == before

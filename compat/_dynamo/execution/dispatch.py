@@ -72,6 +72,20 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def without_torch_functions() -> contextlib.AbstractContextManager[object]:
+    """Return a context in which no mode and no subclass sees the calls of a tensor's methods."""
+    manager: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunction()
+    return manager
+
+
+def has_plain_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether the tensor's values are in its own storage, where its strides say."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    is_special = tensor.is_nested or tensor.is_quantized or is_transformed(tensor)
+    return tensor.layout is torch.strided and not is_special
+
+
 def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
     """Return the strided tensors that hold all of a tensor's data, or None if those are unknown."""
     if hasattr(tensor, "__tensor_flatten__"):
@@ -107,11 +121,6 @@ def version_of(tensor: torch.Tensor) -> int | None:
 
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
-
-
-def is_in_backward() -> bool:
-    """Tell whether this thread is running a backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def saves_through_hooks() -> bool:

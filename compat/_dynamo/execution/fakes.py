@@ -68,6 +68,11 @@ def is_being_traced() -> bool:
     return has_mode or torch._C._is_tracing()
 
 
+def is_capturing_cuda_graph() -> bool:
+    """Tell whether the running code is being captured, and so must not wait for the device."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def without_subclass_code() -> contextlib.AbstractContextManager[object]:
     """Return a context in which no subclass's `__torch_function__` runs."""
     manager: contextlib.AbstractContextManager[object] = torch._C.DisableTorchFunctionSubclass()

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from torch import fx, nn
 
-from ..._base.problem import Problem
+from ..._base.problem import Problem, Reason
 from ..._dynamo.examples import is_unpacking
 from ..._options import Options
 from ..._order.layers.matching import LayerCall, Operand
@@ -18,7 +18,7 @@ from .decisions import Decisions
 from .layer_calls import REMEDY, CallPlanner, NodeArgument, PlannedCall, insert_call, node_argument
 
 _MAY_BE_MISSING = Problem(
-    "missing-identity",
+    Reason.MISSING_IDENTITY,
     "Identity layers may be missing from the graph, because the code could not be followed to its "
     "end",
     REMEDY,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import fx, nn
 
 from ..._base.paths import AccessPath
-from ..._base.problem import Problem
+from ..._base.problem import Problem, Reason
 from ..._dynamo.effects import Effects
 from ..._dynamo.examples import example_of, is_scalar, storages
 from ..._dynamo.graphs import Member
@@ -125,7 +125,7 @@ class CallPlanner:
         name = self._analysis.declaration.declared_path(path) if path else "?"
         more = f" and {len(self._failures) - 1} more" if len(self._failures) > 1 else ""
         text = f"the layer {name}{more} cannot be a call_module node: {first.reason}"
-        self._decisions.problems.append(Problem("inlined-layer", text, REMEDY))
+        self._decisions.problems.append(Problem(Reason.INLINED_LAYER, text, REMEDY))
 
     def _path(self, layer: nn.Module) -> AccessPath | None:
         dynamos_path = self._analysis.locate(self._walked.modules.source(layer)).path

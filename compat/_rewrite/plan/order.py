@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._base.paths import Key
-from ..._base.problem import Problem
+from ..._base.problem import Problem, Reason
 from ..._dynamo.release import RELEASE
 from ..._options import Options
 from ..._order.declaration import Declaration
@@ -56,7 +56,7 @@ def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement
             return Arrangement(pinned, "pinned", (), found)
     except pins.NoUsablePin as reason:
         text = f"{reason}, so it follows order={options.order!r}"
-        problems.append(Problem("unusable-pin", text, "record the pins again"))
+        problems.append(Problem(Reason.UNUSABLE_PIN, text, "record the pins again"))
     if options.order == "2.3" and not RELEASE.is_reference:
         walk = analysis.walked.walk if analysis.walked else None
         if doubt := _doubt(walk, movable):
@@ -64,7 +64,7 @@ def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement
             arrangement = arrangement._replace(basis="fallback")
     for key in analysis.missing:
         text = f"{analysis.paths.get(key)} was an input on torch 2.3, and is none on this torch"
-        problems.append(Problem("missing-input", text, "pass its size in its place"))
+        problems.append(Problem(Reason.MISSING_INPUT, text, "pass its size in its place"))
     return arrangement._replace(problems=tuple(problems))
 
 
@@ -117,4 +117,4 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
 
 def _uncertain(reason: str) -> Problem:
     text = f"torch 2.3's input order is not certain, because {reason}"
-    return Problem("uncertain-order", text, RECORD_A_PIN)
+    return Problem(Reason.UNCERTAIN_ORDER, text, RECORD_A_PIN)

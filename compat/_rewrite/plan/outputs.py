@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from ..._base.problem import Problem
+from ..._base.problem import Problem, Reason
 from ..._dynamo.examples import example_of, hint
 from ..._dynamo.graphs import is_ddp_part, outputs_of
 from ..._dynamo.outcome import Outcome
@@ -49,7 +49,7 @@ def arrange(analysis: Analysis, options: Options) -> OutputOrder:
         "torch 2.3's order of outputs is not certain, because the code stores results in several "
         "objects, and compat could not follow it to them"
     )
-    return OutputOrder(positions, (Problem("uncertain-outputs", text, RECORD_A_PIN),))
+    return OutputOrder(positions, (Problem(Reason.UNCERTAIN_OUTPUTS, text, RECORD_A_PIN),))
 
 
 def _as_dynamo_has_them(walked: WalkedFrame) -> tuple[list[fx.Node], bool]:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..._base.faults import as_problem
-from ..._base.problem import Problem
+from ..._base.problem import Problem, Reason, as_problem
 from ..._dynamo.examples import hint
 from ..._dynamo.graphs import attribute_of, is_ddp_part, outputs_of, own_tensors, unguarded_tensors
 from ..._dynamo.guards import Guards
@@ -67,12 +66,12 @@ PASSES = (
     Pass("copies of layers", own_layers.plan, before=("spelled-out operators",)),
 )
 _UNGUARDED = Problem(
-    "no-guards",
+    Reason.NO_GUARDS,
     "weights and floats stay inputs, because no guard can be added here (as under aot_compile)",
     "if the backend can take that, pass weights='inputs' and floats='inputs'",
 )
 _WITHOUT_FRAME = Problem(
-    "lifted-inputs",
+    Reason.LIFTED_INPUTS,
     "weights and floats stay inputs, because the backend is called after Dynamo has finished with "
     "the frame",
     "wrap the outermost backend",
@@ -180,12 +179,14 @@ def lost_rewrite(name: str, error: Exception, analysis: Analysis, options: Optio
     """Return the problem for a rewrite that has failed, by what the backend's graph then lacks."""
     task = f"restore the {name}"
     if name == "outputs" and len(outputs_of(analysis.gm.graph)) > 1:
-        return as_problem(error, task, "They keep this torch's order", "uncertain-outputs")
+        return as_problem(error, task, "They keep this torch's order", Reason.UNCERTAIN_OUTPUTS)
     has_numbers = any(given.role in ("float", "int", "size") for given in analysis.inputs)
     if (name == "weights" and _would_hold(analysis, options)) or (
         name == "numbers" and has_numbers
     ):
-        return as_problem(error, task, "The graph has more inputs than on 2.3", "lifted-inputs")
+        return as_problem(
+            error, task, "The graph has more inputs than on 2.3", Reason.LIFTED_INPUTS
+        )
     return as_problem(error, task, "They stay as this torch gives them")
 
 
@@ -196,7 +197,7 @@ def with_pinned_outputs(plan: Plan, received: tuple[str, ...]) -> Plan:
         positions = outputs.as_pinned(plan.layout.output_positions, received, wanted)
         if positions is not None:
             layout = dataclasses.replace(plan.layout, output_positions=positions)
-            problems = tuple(p for p in plan.problems if p.name != "uncertain-outputs")
+            problems = tuple(p for p in plan.problems if p.reason is not Reason.UNCERTAIN_OUTPUTS)
             return dataclasses.replace(plan, layout=layout, problems=problems)
     return plan
 

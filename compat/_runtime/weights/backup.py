@@ -1,8 +1,8 @@
-"""Take back what a call has done, so that its effects happen once when it is repeated."""
+"""Put back the tensors that a graph writes, after a run of it that must not count."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 
@@ -11,48 +11,45 @@ from .digest import digests
 from .gradients import tensors_in
 
 
-class RandomState:
-    """The state of the default generators of the CPU, and of the GPUs that these tensors are on."""
-
-    def __init__(self, operands: Iterable[object]) -> None:
-        indices = {tensor.device.index for tensor in tensors_in(list(operands)) if tensor.is_cuda}
-        generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in indices)]
-        self._states = [(generator, generator.get_state()) for generator in generators]
-
-    def has_changed(self) -> bool:
-        return not all(generator.get_state().equal(state) for generator, state in self._states)
-
-    def restore(self) -> None:
-        for generator, state in self._states:
-            generator.set_state(state)
-
-
 class Backup:
-    """The contents of the tensors that a call is about to change in place."""
+    """The contents of some tensors, before a graph may change them in place."""
 
-    def __init__(self, weights: Mapping[str, torch.Tensor], inputs: Iterable[object]) -> None:
-        self._weights = weights
-        self._marks = self._read_marks()
-        tensors = [*weights.values(), *tensors_in(list(inputs))]
-        self._saved = [(tensor, tensor.detach().clone(), tensor.grad_fn) for tensor in tensors]
+    def __init__(self, values: Iterable[object]) -> None:
+        self._tensors = tensors_in(list(values))
+        self._signs = _signs_of(self._tensors)
+        self._versions = {id(tensor): version_of(tensor) for tensor in self._tensors}
+        self._histories = [tensor.grad_fn for tensor in self._tensors]
+        self._contents = [tensor.detach().clone() for tensor in self._tensors]
 
-    def _read_marks(self) -> dict[str, object]:
-        by_name = digests(self._weights)
-        return {name: (by_name[name], version_of(w)) for name, w in self._weights.items()}
+    def unwritten(self) -> set[int]:
+        """Return the ids of the tensors that show no sign of a write."""
+        rows = zip(self._tensors, self._signs, _signs_of(self._tensors), strict=True)
+        return {id(tensor) for tensor, before, now in rows if before == now}
 
-    def has_unwritten_weight(self) -> bool:
-        """Tell whether one of the weights shows no sign of a write."""
-        return any(mark == self._marks[name] for name, mark in self._read_marks().items())
+    def has_moved_version(self, tensor: torch.Tensor) -> bool:
+        """Tell whether the version counter of one of the tensors shows a write."""
+        return version_of(tensor) != self._versions[id(tensor)]
 
     def can_restore(self) -> bool:
         """Tell whether autograd has recorded no write that would stay."""
         return all(
             tensor.grad_fn is history or (history is None and not is_view(tensor))
-            for tensor, _, history in self._saved
+            for tensor, history in zip(self._tensors, self._histories, strict=True)
         )
 
     def restore(self) -> None:
-        for tensor, contents, history in self._saved:
-            if tensor.grad_fn is not history:
+        """Undo the writes. A tensor that has had none is left alone."""
+        unwritten = self.unwritten()
+        rows = zip(self._tensors, self._histories, self._contents, strict=True)
+        for tensor, history, contents in rows:
+            if id(tensor) in unwritten or tensor.shape != contents.shape:
+                continue
+            if history is None and tensor.grad_fn is not None and not is_view(tensor):
                 tensor.detach_()
             tensor.data.copy_(contents)
+
+
+def _signs_of(tensors: list[torch.Tensor]) -> list[object]:
+    """Return for each tensor what a write changes. Some writes move no version counter."""
+    by_number = digests({str(number): tensor for number, tensor in enumerate(tensors)})
+    return [(by_number[str(number)], version_of(tensor)) for number, tensor in enumerate(tensors)]

@@ -1,97 +1,100 @@
-"""Run code that may hold copies of the weights, and return only results that are proven right.
+"""Run code that may hold copies of the weights, and return only results that are right.
 
-A result is returned if the call has fetched each weight from the graph module, or if the weights
-are bit for bit those that the code was compiled with. The first is free, and is known only after
-the call. Code that has once failed to give that evidence pays for the second before each call.
+compat cannot see what a backend does with a weight. So before each call, it compares the weight
+with the one that the code was compiled with. If they are equal, any copy is right too. If not, the
+code is dropped, and the backend is called again.
+
+A weight is not compared if a fact shows that the code uses the model's own. `held.py` finds two
+such facts after compiling, and those weights never come here. The calls show two more:
+
+- The autograd history of the results reaches the weight. That is checked after each call, and a
+  weight that it no longer reaches is compared then, before the results are returned.
+- The graph writes the weight, and the write has arrived in the model.
+
+Equal copies still cannot pass on a write, a view or a gradient. Views and gradients are made again
+from Dynamo's graph. Where that is not possible, the code is given up for good.
 """
 
 from __future__ import annotations
 
+import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._base.boundary import call_outside
 from ..._base.changes import STEADY_CALLS
 from ..._base.code import Call
-from ..._base.problem import Problem
+from ..._base.problem import Reason
 from ..._dynamo.examples import storages
-from ..._dynamo.exceptions import is_ours
-from ..._dynamo.execution.dispatch import saves_through_hooks
-from ..._dynamo.execution.fakes import is_being_traced
+from ..._dynamo.exceptions import attempt
+from ..._dynamo.execution.dispatch import saves_through_hooks, version_of
+from ..._dynamo.execution.fakes import is_being_traced, is_capturing_cuda_graph
 from ..._rewrite.adapter import Adapter
-from ..._rewrite.changing_numbers import as_tensor
-from ..._rewrite.layout import PROBE, Layout
 from ...errors import CompatError
-from ..obstacles import Obstacle, is_capturing_cuda_graph
 from . import gradients
-from .backup import Backup, RandomState
-from .digest import digests
+from .backup import Backup
+from .cost import TIMED_CALLS, Timing
+from .digest import Snapshot
 from .facts import GraphFacts
-from .fetches import Fetches, FetchWatch
-from .store import Slot
-from .timing import ComparingCost
+from .store import WeightStore
 
 _CANNOT_REPEAT = (
     "The backend's code has used its own copies of the model's weights, and {}. compat cannot "
-    "repeat the call, because it has side effects. Use wrap(..., weights='inputs')."
+    "repeat the call, because it has side effects. Use wrap(..., weights='inputs'), or "
+    "watch_weights=False if the code does read the model's own tensors."
 )
 Arguments = Sequence[object]
 
 
-@dataclass
-class Findings:
-    """What the calls of one trace have shown about the backend's code."""
+class Unproven(NamedTuple):
+    """The weights of which a backend's code may have copies."""
 
-    # Each call so far has fetched its weights from the graph module.
-    fetches: bool = True
-    uses_aot_autograd: bool = False
-    # The code cannot hold these weights, for the reason given.
-    lost: dict[str, Obstacle] = field(default_factory=dict)
-    # Whether running the graph again gives the same values. None until that matters.
-    is_repeatable: bool | None = None
+    # As they were when the backend returned.
+    snapshot: Snapshot
+    used_several_times: frozenset[str]
+    stores: Sequence[WeightStore]
 
 
 @dataclass(frozen=True)
 class Callbacks:
-    # Drops this code, because the weights with these names have been updated or it is of no use.
+    """What the cache does for checked code."""
+
+    # Drops this code, because the weights with these names have been updated.
     retire: Callable[[frozenset[str]], None]
+    # Drops this code, because no code of this backend's can hold these weights.
+    give_up: Callable[[Reason, frozenset[str]], None]
     # Makes the call again, with whatever code the cache then has.
     call_again: Adapter
     # Reports a failure of compat's own, and returns a call that needs no backend.
     after_fault: Callable[[Exception, Arguments], Call]
-    report: Callable[[Sequence[Problem]], None]
+    # Hears how long the code's first calls have taken.
+    note_timings: Callable[[list[Timing]], None]
+
+
+class _Coverage(NamedTuple):
+    """The weights that the last call's history has reached, and those that need comparing."""
+
+    reached: frozenset[str]
+    compared: Snapshot
 
 
 @dataclass(slots=True)
 class _Call:
-    """One call, and what is needed to take it back."""
+    """One call, and what was so before it."""
 
     args: Arguments
-    hooked_layers: Collection[int]
-    # The weights are known to be those that the code was compiled with.
-    is_current: bool
-    # An earlier call may have had other weights, of which the code may have made a copy.
-    follows_unproven_call: bool
-    tensors: Mapping[str, torch.Tensor]
-    # The mode in which the call began. The graph may leave another.
+    has_hidden_effects: bool
+    coverage: _Coverage
+    # The graph may leave another mode.
     is_grad_enabled: bool
-    # The weights that it changes through an argument that shares their memory.
-    aliased: frozenset[str] = frozenset()
-    random_state: RandomState | None = None
+    history_ends: gradients.Ends | None = None
+    # Of the weights that the graph writes.
+    versions: Mapping[str, int | None] | None = None
     backup: Backup | None = None
-    # When the comparing of the weights began and ended, if they were compared.
-    compared: tuple[float, float] | None = None
-
-    def take_back(self) -> None:
-        torch.set_grad_enabled(self.is_grad_enabled)
-        if self.backup:
-            self.backup.restore()
-        if self.random_state:
-            self.random_state.restore()
 
 
 class CheckedCode:
@@ -100,229 +103,168 @@ class CheckedCode:
     def __init__(
         self,
         code: Adapter,
-        watch: FetchWatch,
+        unproven: Unproven,
         weights: Mapping[str, torch.Tensor],
-        layout: Layout,
         facts: GraphFacts,
-        findings: Findings,
         callbacks: Callbacks,
     ) -> None:
-        """Take the digests of the `weights` that the code has just been compiled with."""
+        """Take the code, and all the `weights` that its graph holds."""
         self.unchecked = code
-        self._watch = watch
-        self._layout = layout
+        self._unproven = unproven
+        self._weights = weights
         self._facts = facts
-        self._findings = findings
         self._callbacks = callbacks
-        self._weights = {n: w for n, w in weights.items() if n not in layout.per_call}
-        self._watched = {n: w for n, w in self._weights.items() if n in watch.names}
-        self._written = facts.written_weights & watch.names
-        self._viewed = facts.views.names & watch.names
-        self._differentiated = facts.differentiated_weights & watch.names
-        as_inputs = [layout.given_positions[n] for n in layout.order if n in facts.written_weights]
-        self._written_inputs = sorted({*facts.written_inputs, *as_inputs})
-        self._digests = digests(self._watched)
-        # The arguments of the call for which it was compiled, until that call runs.
-        self.first_arguments: Arguments | None = None
-        self._is_trusted = findings.fetches
-        self._has_run = False
-        self._has_run_unproven = False
-        # The fetches of the latest call, and how many calls in a row have made just those.
-        self._fetched: list[Slot] = []
-        self._streak = 0
-        self._runs_the_graph = False
-        self._draws_numbers = False
-        self._cost = ComparingCost()
+        self._names = frozenset(unproven.snapshot.weights)
+        self._written = facts.written_weights & self._names
+        self._viewed = facts.views.names & self._names
+        self._differentiated = facts.differentiated_weights & self._names
+        self._memories = {name: storages(weights[name]) for name in self._names - self._written}
+        self._all_memories = set().union(*self._memories.values())
+        self._coverage = _Coverage(frozenset(), unproven.snapshot.of(self._names - self._written))
+        self._weight_ends = gradients.ends_at(weights.values())
+        self._calls = 0
+        self._timings: list[Timing] = []
+        # The written weights whose writes have arrived, and those whose version counters show it.
+        self._arrived: set[str] = set()
+        self._versioned: list[str] = []
 
-    def __call__(self, args: Arguments, hooked_layers: Collection[int] = ()) -> object:
-        has_hidden_effects = self._facts.has_hidden_effects or bool(hooked_layers)
-        try:
-            call = self._begin(args, hooked_layers, has_hidden_effects)
-        except Exception as error:
-            if not is_ours(error):
-                raise
-            return self._callbacks.after_fault(error, args)()
-        if call is None:
-            return self._callbacks.call_again(args)
-        is_on_trial = self._streak < (STEADY_CALLS if has_hidden_effects else 2)
-        finds_callers = is_on_trial and self._is_trusted
-        results, fetches = self._watch.run(self.unchecked, args, call.tensors, finds_callers)
-        advice = self._cost.note_call(*call.compared) if call.compared else None
-        if advice and not self._is_trusted:
-            self._callbacks.report([advice])
-        if not is_on_trial and fetches.fetched == self._fetched and self._watch.has_all_uses():
-            self._streak += 1
+    def __call__(self, args: Arguments, has_hooks: bool = False) -> object:
+        """Run one call. With `has_hooks`, it runs hooks of the user's, which must run only once."""
+        started = time.perf_counter()
+        has_hidden_effects = has_hooks or self._facts.has_hidden_effects
+        call = attempt(
+            lambda: self._begin(args, has_hidden_effects),
+            lambda fault: self._callbacks.after_fault(fault, args),
+        )
+        if not isinstance(call, _Call):
+            return call()
+        compared = time.perf_counter()
+        results = self.unchecked(args)
+        self._calls += 1
+        if self._calls <= TIMED_CALLS:
+            self._note_timing(compared - started, time.perf_counter() - started)
+        if not self._needs_finishing(call):
             return results
-        try:
-            return self._judge(call, results, fetches)
-        except Exception as error:
-            if not is_ours(error) or not self._can_repeat(call, fetches):
-                raise
-            call.take_back()
-            return self._callbacks.after_fault(error, args)()
+        return attempt(
+            lambda: self._finish(call, results), lambda fault: self._recover(call, fault)
+        )
+
+    def _needs_finishing(self, call: _Call) -> bool:
+        """Tell whether the call may have gradients, writes or views that concern the weights."""
+        return call.history_ends is not None or bool(self._written or self._viewed)
+
+    def _note_timing(self, comparing: float, whole: float) -> None:
+        self._timings.append((comparing, whole))
+        if len(self._timings) == TIMED_CALLS:
+            self._callbacks.note_timings(self._timings)
 
     # Before the call
 
-    def _begin(
-        self, args: Arguments, hooked_layers: Collection[int], has_hidden_effects: bool
-    ) -> _Call | None:
-        """Prepare a call, or return None if this code has been retired instead."""
-        if self._is_bound_to_fail(args, has_hidden_effects):
-            return None
-        if args is self.first_arguments:
-            self.first_arguments = None
-            return self._prepare(args, hooked_layers, is_current=True)
-        if self._may_run_unproven(has_hidden_effects):
-            return self._prepare(args, hooked_layers, is_current=False)
-        started = time.perf_counter()
-        if not self._is_up_to_date():
-            return None
-        compared = started, time.perf_counter()
-        call = self._prepare(args, hooked_layers, is_current=True)
-        call.compared = compared
-        return call
-
-    def _may_run_unproven(self, has_hidden_effects: bool) -> bool:
-        """Tell whether to run first and judge afterwards. A hidden effect cannot be taken back."""
-        is_proven = self._runs_the_graph or self._streak >= STEADY_CALLS
-        # An outer backend may put off the first call, and the code may make its copies then.
-        has_started = self._has_run or bool(self._layout.per_call)
-        return has_started and self._is_trusted and (is_proven or not has_hidden_effects)
-
-    def _is_bound_to_fail(self, args: Arguments, has_hidden_effects: bool) -> bool:
-        """Give up code that has deep copies of weights, if this call would need repeating for them.
-
-        A call with hidden effects cannot be repeated. Nor can one under checkpointing, which counts
-        the tensors that it saves.
-        """
-        if self._streak or self._watch.is_the_graph:
-            return False
-        if not (has_hidden_effects or saves_through_hooks()) or not self._watch.was_copied:
-            return False
-        if self._written or (self._viewed and not self._facts.views.can_be_made):
-            self._give_up(Obstacle.LOST_WRITES)
-        elif self._differentiated and not self._is_repeatable(self._operands(args)):
-            self._give_up(Obstacle.LOST_GRADIENTS)
-        else:
-            return False
-        return True
-
-    def _is_up_to_date(self) -> bool:
-        """Tell whether the code has only ever had the present weights. If not, retire it."""
-        if self._layout.per_call:
-            self._findings.fetches = False
-        if self._layout.per_call or self._has_run_unproven:
-            self._callbacks.retire(frozenset())
-            return False
+    def _begin(self, args: Arguments, has_hidden_effects: bool) -> _Call | Call:
+        """Compare the weights and prepare a call. If this code is dropped, return another call."""
+        facts = self._facts
+        call = _Call(args, has_hidden_effects, self._coverage, torch.is_grad_enabled())
         if is_capturing_cuda_graph():  # Nothing may wait for the device then.
-            return True
-        if updated := self._updated_weights():
-            self._callbacks.retire(updated)
-        return not updated
-
-    def _updated_weights(self) -> frozenset[str]:
-        now = digests(self._watched)
-        if now == self._digests:
-            return frozenset()
-        return frozenset(name for name in now if now[name] != self._digests[name])
-
-    def _prepare(self, args: Arguments, hooked_layers: Collection[int], is_current: bool) -> _Call:
-        tensors = self._brought_by(args) if self._layout.per_call else {}
-        mode = torch.is_grad_enabled()
-        call = _Call(args, hooked_layers, is_current, self._has_run_unproven, tensors, mode)
-        self._has_run = True
-        self._has_run_unproven |= not is_current
-        if self._streak >= STEADY_CALLS and not self._draws_numbers:
             return call
-        call.aliased = self._aliased_by(args) if self._written_inputs else frozenset()
-        writes_weights = bool(self._written or call.aliased)
-        may_repeat = not is_current or writes_weights or self._facts.may_differentiate(mode)
-        if may_repeat and not is_being_traced() and not is_capturing_cuda_graph():
-            if self._streak < 2 or self._draws_numbers:
-                call.random_state = RandomState(args)
-            if self._streak < STEADY_CALLS and (self._written or self._written_inputs):
-                inputs = (args[position] for position in self._written_inputs)
-                call.backup = Backup(self._written_in(call), inputs)
+        # Until its first call, the code has not written the weights that the graph writes.
+        compared = call.coverage.compared if self._calls else self._unproven.snapshot
+        if updated := compared.updated():
+            self._callbacks.retire(updated)
+            return functools.partial(self._callbacks.call_again, args)
+        if lost := self._look_for_loss(call):
+            self._callbacks.give_up(*lost)
+            return functools.partial(self._callbacks.call_again, args)
+        if facts.may_differentiate(call.is_grad_enabled):
+            call.history_ends = {**self._weight_ends, **gradients.ends_at(args)}
+        if self._written:
+            call.versions = {name: version_of(self._weights[name]) for name in self._versioned}
+        # A backend may make its copies only after a few calls.
+        is_on_trial = self._calls < STEADY_CALLS or self._arrived != self._written
+        if (
+            is_on_trial
+            and facts.has_writes
+            and self._needs_finishing(call)
+            and not is_being_traced()
+        ):
+            call.backup = Backup(facts.written_tensors(self._weights, args))
         return call
 
-    def _aliased_by(self, args: Arguments) -> frozenset[str]:
-        written = storages([args[position] for position in self._written_inputs])
-        return frozenset(name for name, w in self._watched.items() if storages(w) & written)
-
-    def _brought_by(self, args: Arguments) -> dict[str, torch.Tensor]:
-        """Return the value of each attribute that differs from call to call."""
-        layout, tensors = self._layout, {}
-        for name in layout.per_call - {PROBE}:
-            value = args[layout.given_positions[name]]
-            is_weight = name in layout.weights and isinstance(value, torch.Tensor)
-            tensors[name] = value if is_weight else as_tensor(value, layout.dtype_of(name, value))
-        return tensors  # type: ignore[return-value]
-
-    def _written_in(self, call: _Call) -> dict[str, torch.Tensor]:
-        weights = {**self._weights, **call.tensors}
-        return {name: weights[name] for name in self._written}
+    def _look_for_loss(self, call: _Call) -> tuple[Reason, frozenset[str]] | None:
+        """Return what this call would lose, and for which weights, if that is known beforehand."""
+        facts = self._facts
+        if facts.written_inputs:
+            # A copy would not see a write through an argument that shares the weight's memory.
+            written = storages([call.args[position] for position in facts.written_inputs])
+            if not written.isdisjoint(self._all_memories):
+                aliased = (name for name, memory in self._memories.items() if memory & written)
+                return Reason.LOST_WRITES, frozenset(aliased)
+        if self._calls or not any(store.was_copied for store in self._unproven.stores):
+            return None
+        # A loss shows only after the call. Checkpointing counts the tensors that a call saves, so
+        # it allows no second call either. There a deep copy of the graph is reason enough.
+        if not call.has_hidden_effects and not saves_through_hooks():
+            return None
+        if self._written or (self._viewed and not facts.views.can_be_made):
+            return Reason.LOST_WRITES, self._written | self._viewed
+        if self._differentiated and not facts.rerun.try_out(self._weights, call.args):
+            return Reason.LOST_GRADIENTS, self._differentiated
+        return None
 
     # After the call
 
-    def _judge(self, call: _Call, results: Any, fetches: Fetches) -> object:
-        """Return the results if values, writes and gradients are right, or else repeat the call."""
-        has_fetched = self._watch.is_complete(fetches.fetched, call.hooked_layers)
-        self._note_evidence(call, fetches, has_fetched)
-        if not has_fetched and not self._has_right_values(call, fetches):
-            self._callbacks.retire(self._updated_weights() - self._written)
-            return self._repeat(call, fetches, "this call's result is wrong")
-        if is_being_traced():
+    def _finish(self, call: _Call, results: Any) -> object:
+        """Return the results with the model's views and gradients, or else repeat the call."""
+        if is_being_traced() or is_capturing_cuda_graph():
             return results
-        weights = {**self._weights, **call.tensors}
-        views = self._facts.views
-        has_lost_views = not has_fetched and self._has_lost_views(call, results)
-        if self._has_lost_writes(call, has_fetched) or (has_lost_views and not views.can_be_made):
-            self._give_up(Obstacle.LOST_WRITES, call.aliased)
-            return self._repeat(call, fetches, "this call has updated those in the model's place")
-        if self._written and call.is_current:
-            self._digests |= digests({n: w for n, w in self._watched.items() if n in self._written})
-        if self._facts.may_differentiate(call.is_grad_enabled):
-            written = [call.args[position] for position in self._written_inputs]
-            if self._facts.misses_gradients([results, written], call.args, weights):
-                self._distrust()
-                results = self._with_gradients(call, results, fetches)
-        return views.put_into(results, call.args, weights) if has_lost_views else results
-
-    def _note_evidence(self, call: _Call, fetches: Fetches, has_fetched: bool) -> None:
-        if call.random_state and not self._draws_numbers:
-            self._draws_numbers = call.random_state.has_changed()
-        self._runs_the_graph = has_fetched and fetches.are_by_graph
-        if not has_fetched or not self._is_trusted:
-            self._distrust()
-            return
-        self._streak = self._streak + 1 if fetches.fetched == self._fetched else 1
-        self._fetched = fetches.fetched
-        if self._layout.per_call:
-            self._watch.release(self._layout.per_call)
-
-    def _distrust(self) -> None:
-        self._is_trusted = self._findings.fetches = False
-        self._streak = 0
-
-    def _has_right_values(self, call: _Call, fetches: Fetches) -> bool:
-        """Tell whether a call that has not fetched every weight has used their present values."""
-        if call.is_current or (fetches.copied and self._watch.is_copied_whole(fetches)):
-            return True
-        if self._layout.per_call or (
-            call.follows_unproven_call and self._can_repeat(call, fetches)
+        if call.backup and (unwritten := self._note_writes(call, call.backup)):
+            return self._settle_writes(call, call.backup, unwritten)
+        has_lost_views = self._has_lost_views(call, results)
+        if self._has_stopped_writing(call) or (
+            has_lost_views and not self._facts.views.can_be_made
         ):
-            return False
-        if self._updated_weights() - self._written:
-            return False
-        call.is_current, self._has_run_unproven = True, call.follows_unproven_call
-        return True
+            self._callbacks.give_up(Reason.LOST_WRITES, self._written | self._viewed)
+            return self._repeat(call, "this call has updated those in the model's place")
+        if call.history_ends is not None:
+            reached, misses_gradients = self._read_history(call, call.history_ends, results)
+            if reached != call.coverage.reached:
+                if updated := self._unproven.snapshot.of(call.coverage.reached - reached).updated():
+                    self._callbacks.retire(updated)
+                    return self._repeat(call, "this call's result is wrong")
+                compared = self._unproven.snapshot.of(self._names - self._written - reached)
+                self._coverage = _Coverage(reached, compared)
+            if misses_gradients:
+                results = self._with_gradients(call, results)
+        if has_lost_views:
+            return self._facts.views.put_into(results, call.args, self._weights)
+        return results
 
-    def _has_lost_writes(self, call: _Call, has_fetched: bool) -> bool:
-        if call.aliased and not has_fetched:  # The copies have not seen the write.
-            return True
-        if not self._written or self._runs_the_graph:
-            return False
-        return call.backup.has_unwritten_weight() if call.backup else not has_fetched
+    def _note_writes(self, call: _Call, backup: Backup) -> frozenset[str]:
+        """Note which writes have arrived, and return the weights that have shown none yet."""
+        unwritten = backup.unwritten()
+        for name in self._written - self._arrived:
+            if id(self._weights[name]) not in unwritten:
+                self._arrived.add(name)
+                if backup.has_moved_version(self._weights[name]):
+                    self._versioned.append(name)
+        return self._written - self._arrived
+
+    def _settle_writes(self, call: _Call, backup: Backup, unwritten: frozenset[str]) -> object:
+        """Run Dynamo's graph in the call's place, to learn whether these writes change anything."""
+        if not self._can_repeat(call):
+            self._callbacks.give_up(Reason.LOST_WRITES, self._written)
+            raise CompatError(_CANNOT_REPEAT.format("its writes have not reached the model"))
+        self._take_back(call)
+        results = call_outside(self._facts.rerun.run, self._weights, call.args)
+        still_unwritten = backup.unwritten()
+        is_lost = any(id(self._weights[name]) not in still_unwritten for name in unwritten)
+        if is_lost or self._calls >= STEADY_CALLS:
+            self._callbacks.give_up(Reason.LOST_WRITES, self._written)
+        return results
+
+    def _has_stopped_writing(self, call: _Call) -> bool:
+        """Tell whether a version counter that the code used to move has stayed as it was."""
+        versions = (call.versions or {}).items()
+        return any(version_of(self._weights[name]) == version for name, version in versions)
 
     def _has_lost_views(self, call: _Call, results: Arguments) -> bool:
         """Tell whether a result that should be a view of the model's weight is none."""
@@ -330,59 +272,58 @@ class CheckedCode:
             return False
         return not self._facts.views.are_among(results, [*call.args, *self._weights.values()])
 
-    def _with_gradients(self, call: _Call, results: Arguments, fetches: Fetches) -> object:
+    def _read_history(
+        self, call: _Call, ends: gradients.Ends, results: Arguments
+    ) -> tuple[frozenset[str], bool]:
+        """Return the weights that the history covers, and whether a gradient goes to a copy."""
+        written = [call.args[position] for position in self._facts.written_inputs]
+        leaves = gradients.leaves_behind([*results, *written], ends)
+        if not leaves:  # The backend computes no gradients at all, with or without compat.
+            return frozenset(), False
+        weights = self._weights
+        reached = frozenset(name for name in self._names if id(weights[name]) in leaves)
+        has_foreign_leaf = bool(leaves.difference(map(id, call.args), map(id, weights.values())))
+        if not has_foreign_leaf:
+            return reached, not self._differentiated <= reached
+        reached -= self._unproven.used_several_times  # One of the uses may have a copy.
+        # Dynamo's graph does not show which weights inside a layer get a gradient.
+        in_layers = {n for n in self._facts.layer_weights & self._names if weights[n].requires_grad}
+        return reached, not self._differentiated | in_layers <= reached
+
+    def _with_gradients(self, call: _Call, results: Arguments) -> object:
         """Return results whose gradients reach the model, though the code's reach its copies."""
-        facts, operands = self._facts, self._operands(call.args)
-        if not call.hooked_layers and self._is_repeatable(operands):
-            may_wait = facts.has_one_end and not saves_through_hooks()
-            attach = gradients.recomputed if may_wait else gradients.with_eager_history
-            return attach(facts.run_graph, operands, results, call.is_grad_enabled)
-        if not call.hooked_layers:
-            self._give_up(Obstacle.LOST_GRADIENTS)
-            if self._can_repeat(call, fetches):
-                return self._repeat(call, fetches, "")
-        message = _CANNOT_REPEAT.format("this call's gradients would go to those")
-        return gradients.refused(message, operands, results)
-
-    def _operands(self, args: Arguments) -> Arguments:
-        """Return what `GraphFacts.run_graph` takes."""
-        return (*args, *(self._weights[name] for name in self._layout.attributes))
-
-    def _is_repeatable(self, operands: Arguments) -> bool:
-        """Tell whether the graph has no effect and draws no random number, by running it once."""
-        if self._facts.has_effects:
-            return False
-        if self._findings.is_repeatable is None:
-            state = RandomState(operands)
-            with torch.no_grad():
-                self._facts.run_graph(*operands)
-            self._findings.is_repeatable = not state.has_changed()
-            state.restore()
-        return self._findings.is_repeatable
-
-    def _give_up(self, obstacle: Obstacle, aliased: frozenset[str] = frozenset()) -> None:
-        """Note that no code of this backend's can hold the weights that this obstacle concerns."""
         facts = self._facts
-        differentiated = facts.differentiated_weights | facts.layer_weights
-        names = (
-            self._written | self._viewed | aliased
-            if obstacle is Obstacle.LOST_WRITES
-            else differentiated
-        )
-        self._findings.lost.update(dict.fromkeys(names, obstacle))
-        self._distrust()
-        self._callbacks.retire(frozenset())
+        if not call.has_hidden_effects and facts.rerun.try_out(self._weights, call.args):
+            compared = self._coverage.compared
+            return facts.rerun.with_history(
+                results, self._weights, call.args, call.is_grad_enabled, compared
+            )
+        self._callbacks.give_up(Reason.LOST_GRADIENTS, self._differentiated | facts.layer_weights)
+        if self._can_repeat(call):
+            return self._repeat(call, "")
+        message = _CANNOT_REPEAT.format("this call's gradients would go to those")
+        return gradients.refused(message, [*call.args, *self._weights.values()], results)
 
-    def _can_repeat(self, call: _Call, fetches: Fetches) -> bool:
-        if self._facts.has_hidden_effects or call.hooked_layers:
+    def _recover(self, call: _Call, fault: Exception) -> object:
+        """Make the call again without the backend, after a failure of compat's own."""
+        if not self._can_repeat(call):
+            raise fault
+        self._take_back(call)
+        return self._callbacks.after_fault(fault, call.args)()
+
+    def _can_repeat(self, call: _Call) -> bool:
+        """Tell whether all that the call has done can be undone."""
+        if call.has_hidden_effects:
             return False
-        if call.backup:
-            return call.backup.can_restore()
-        has_written = any(slot.name in self._written for slot in fetches.fetched)
-        return not has_written and not self._written_inputs
+        return call.backup.can_restore() if call.backup else not self._facts.has_writes
 
-    def _repeat(self, call: _Call, fetches: Fetches, fault: str) -> object:
-        if not self._can_repeat(call, fetches):
+    def _take_back(self, call: _Call) -> None:
+        torch.set_grad_enabled(call.is_grad_enabled)
+        if call.backup:
+            call.backup.restore()
+
+    def _repeat(self, call: _Call, fault: str) -> object:
+        if not self._can_repeat(call):
             raise CompatError(_CANNOT_REPEAT.format(fault))
-        call.take_back()
+        self._take_back(call)
         return call_outside(self._callbacks.call_again, call.args)

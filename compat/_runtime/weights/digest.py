@@ -1,90 +1,227 @@
 """Digest whole tensors, so that any update of a weight shows without a copy of it being kept.
 
 A version counter would miss `weight.data += ...`, fused optimizers and a batch norm's statistics.
+Memory is read only while its storage is held, since another thread may give a weight new data.
 """
 
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 import xxhash
-from torch import nn
 
-from ..._dynamo.execution.dispatch import is_transformed, plain_parts, without_modes
+from ..._dynamo.execution.dispatch import (
+    has_plain_memory,
+    plain_parts,
+    without_modes,
+    without_torch_functions,
+)
+from ..._dynamo.guards import layout_check
+from . import written_pages
+from .device_digest import digests_on_device, in_memory_order
+from .written_pages import PAGE_BYTES, Pages
 
-# Off the CPU, a tensor is read in blocks of so many rows and columns of 32-bit words.
-_ROWS, _COLUMNS = 1024, 4096
-# On the CPU, threads share the tensors from this size on, piece by piece.
-_LARGE_BYTES, _PIECE_BYTES = 2**18, 2**21
+# From this size on, asking the kernel about a tensor's pages is faster than reading them.
+_LARGE_BYTES = 2**16
+# Threads share the large tensors, piece by piece.
+_PIECE_BYTES = 2**21
 # With less to read than this, a thread saves no more time than its start takes.
 _BYTES_PER_THREAD = 2**23
-_PLAIN_CLASSES = (torch.Tensor, nn.Parameter)
 _xxh3 = xxhash.xxh3_128_digest
-_memory_at = ctypes.pythonapi["PyMemoryView_FromMemory"]
-_memory_at.argtypes = ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int
-_memory_at.restype = ctypes.py_object
+_view_of_memory = ctypes.pythonapi["PyMemoryView_FromMemory"]
+_view_of_memory.argtypes = [ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int]
+_view_of_memory.restype = ctypes.py_object
 _READ_ONLY = 0x100
+Tensors = Mapping[str, torch.Tensor]
 
 
-def digests(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
+class _Block(NamedTuple):
+    """A tensor on the CPU whose elements lie side by side."""
+
+    # An alias, which keeps the memory alive.
+    tensor: torch.Tensor
+    # The whole pages of a large tensor, and all its other bytes, whose pages hold other data too.
+    pages: Pages | None
+    edges: list[memoryview]
+
+
+def digests(tensors: Tensors) -> dict[str, object]:
     """Return for each tensor a value that is equal only while its bits and its memory are."""
-    by_name: dict[str, object] = {}
-    large: dict[str, memoryview] = {}
-    unusual: dict[str, torch.Tensor] = {}
-    for name, tensor in tensors.items():
-        is_plain = type(tensor) in _PLAIN_CLASSES and tensor.layout is torch.strided
-        if is_plain and tensor.is_cpu and not tensor.is_quantized and _is_one_block(tensor):
-            address, size, bits = tensor.data_ptr(), tensor.nbytes, None
-            if address and size >= _LARGE_BYTES:
-                large[name] = _memory_at(address, size, _READ_ONLY)
-            elif address:
-                bits = _xxh3(_memory_at(address, size, _READ_ONLY))
-            by_name[name] = address, tensor.shape, tensor.dtype, bits
-        else:
-            unusual[name] = tensor
-    for name, piece_digests in _digests_by_pieces(large).items():
-        by_name[name] = by_name[name], piece_digests
-    if unusual:
-        with without_modes():
-            by_name.update(_digests_by_parts(unusual))
+    blocks = _blocks(tensors)
+    by_pages = _digests_of_pages({b.pages: b.tensor for b in blocks.values() if b.pages})
+    by_name = _digests_by_parts({n: t for n, t in tensors.items() if n not in blocks})
+    for name, (tensor, pages, edges) in blocks.items():
+        layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+        by_name[name] = layout, _xxh3(b"".join(edges)), pages and by_pages[pages]
     return by_name
 
 
-def _digests_by_pieces(memories: Mapping[str, memoryview]) -> dict[str, list[bytes]]:
-    """Digest each piece of these memories. The result does not depend on the number of threads."""
-    names, pieces = [], []
-    for name, memory in memories.items():
-        for start in range(0, len(memory), _PIECE_BYTES):
-            names.append(name)
-            pieces.append(memory[start : start + _PIECE_BYTES])
-    by_name: dict[str, list[bytes]] = {name: [] for name in memories}
-    for name, digest in zip(names, _digest_in_threads(pieces), strict=True):
-        by_name[name].append(digest)
-    return by_name
+def content_digest(tensors: Tensors) -> str:
+    """Return one digest of all the tensors' values, which is the same in any process."""
+    return xxhash.xxh3_128_hexdigest(repr(list(_digests_by_parts(tensors).values())).encode())
 
 
-def _digest_in_threads(pieces: Sequence[memoryview]) -> list[bytes]:
-    """Digest the pieces with as many threads as torch may use, this one among them.
+class Snapshot:
+    """The digests that some weights once had. It tells which of them differ now."""
 
-    The threads end with the call, so that a process can still be forked.
+    def __init__(self, weights: Tensors, known: Mapping[str, object] | None = None) -> None:
+        """Take the weights' digests, unless those are `known`."""
+        self.weights = weights
+        self.digests = digests(weights) if known is None else known
+        self._shortcut: _Shortcut | None = None
+
+    def of(self, names: Collection[str]) -> Snapshot:
+        """Return the snapshot of only these weights."""
+        weights = {name: self.weights[name] for name in names}
+        return Snapshot(weights, {name: self.digests[name] for name in names})
+
+    def differences_from(self, earlier: Snapshot) -> list[str]:
+        """Return the names of the weights that had other digests in an earlier snapshot."""
+        return [name for name, digest in self.digests.items() if digest != earlier.digests[name]]
+
+    def updated(self) -> frozenset[str]:
+        """Return the names of the weights that differ from the snapshot."""
+        if not self.weights or (self._shortcut and self._shortcut.finds_no_change()):
+            return frozenset()
+        # Made first, so that a write in between cannot get into the shortcut unnoticed.
+        shortcut = _Shortcut(self.weights)
+        now = digests(self.weights)
+        updated = frozenset(name for name in now if now[name] != self.digests[name])
+        self._shortcut = None if updated else shortcut.completed(now)
+        return updated
+
+
+class _Shortcut:
+    """Checks many weights at once, with all that stays the same worked out beforehand."""
+
+    def __init__(self, weights: Tensors) -> None:
+        blocks = _blocks(weights)
+        self._tensors = [weights[name] for name in blocks]
+        self._addresses = [block.tensor.data_ptr() for block in blocks.values()]
+        self._has_same_layouts = layout_check(self._tensors)
+        self._edges = [edge for block in blocks.values() for edge in block.edges]
+        self._edges_digest = _xxh3(b"".join(self._edges))
+        self._pages = {name: block.pages for name, block in blocks.items() if block.pages}
+        # The large weights start among the others, and leave once the kernel watches them.
+        self._others = {n: w for n, w in weights.items() if n not in blocks or n in self._pages}
+        self._watches: list[written_pages.Watch] = []
+        self._digests: Mapping[str, object] = {}
+
+    def completed(self, present_digests: Mapping[str, object]) -> _Shortcut:
+        """Take the digests of the weights that are checked one by one, and return this object."""
+        watches = {name: written_pages.find_watch(pages) for name, pages in self._pages.items()}
+        for name, watch in watches.items():
+            # The last part of a block's digest is that of its pages.
+            if watch and watch.digest == present_digests[name][-1]:  # type: ignore[index]
+                self._watches.append(watch)
+                del self._others[name], self._pages[name]
+        self._digests = {name: present_digests[name] for name in self._others}
+        return self
+
+    def finds_no_change(self) -> bool:
+        """Tell whether every weight is as it was. False may also mean that this is out of date."""
+        with without_torch_functions():
+            storages = list(map(torch.Tensor.untyped_storage, self._tensors))
+            addresses = list(map(torch.Tensor.data_ptr, self._tensors))
+        if addresses != self._addresses or not self._has_same_layouts(*self._tensors):
+            return False
+        if _xxh3(b"".join(self._edges)) != self._edges_digest:
+            return False
+        del storages  # They have kept the edges alive.
+        if self._watches and not written_pages.are_unwritten(self._watches):
+            return False
+        if not self._others:
+            return True
+        if any(map(written_pages.find_watch, self._pages.values())):  # A new one would be faster.
+            return False
+        return digests(self._others) == self._digests
+
+
+def _blocks(tensors: Tensors) -> dict[str, _Block]:
+    """Return the memory of those of the tensors that can be read where they are."""
+    blocks = {}
+    with without_modes():
+        for name, tensor in tensors.items():
+            if tensor.is_cpu and has_plain_memory(tensor) and (block := _block(tensor.data)):
+                blocks[name] = block
+    return blocks
+
+
+def _block(tensor: torch.Tensor) -> _Block | None:
+    """Return a tensor's memory, or None if that has gaps or has been freed."""
+    size = _extent(tensor)
+    if not size or size > tensor.nbytes or not _has_its_memory(tensor):
+        return None
+    start = tensor.data_ptr()
+    end = start + size
+    if size < _LARGE_BYTES:
+        return _Block(tensor, None, [_memory(start, end)])
+    pages = Pages(start + -start % PAGE_BYTES, end - end % PAGE_BYTES)
+    return _Block(tensor, pages, [_memory(start, pages.start), _memory(pages.end, end)])
+
+
+def _memory(start: int, end: int) -> memoryview:
+    view: memoryview = _view_of_memory(start, end - start, _READ_ONLY)
+    return view
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """Return the number of bytes from a tensor's first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return tensor.nbytes
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (sum((size - 1) * stride for size, stride in steps) + 1) * tensor.itemsize
+
+
+def _has_its_memory(tensor: torch.Tensor) -> bool:
+    """Tell whether its storage has all the elements. Offloading resizes a storage to nothing."""
+    end = tensor.storage_offset() * tensor.itemsize + _extent(tensor)
+    return not tensor.numel() or end <= tensor.untyped_storage().nbytes()
+
+
+def _digests_of_pages(tensors: dict[Pages, torch.Tensor]) -> dict[Pages, bytes | None]:
+    """Return a digest of each range of pages. Only those that may have been written are read."""
+    by_pages = {}
+    for pages in tensors:
+        if watch := written_pages.find_watch(pages):
+            by_pages[pages] = watch.digest
+    unknown = {pages: tensor for pages, tensor in tensors.items() if pages not in by_pages}
+    if unknown:
+        watches = written_pages.arm(unknown)
+        found = _digests_in_threads([_memory(*pages) for pages in unknown])
+        for pages, digest in zip(unknown, found, strict=True):
+            written_pages.note_digest(pages, digest, watches.get(pages))
+            by_pages[pages] = digest
+    return by_pages
+
+
+def _digests_in_threads(memories: Sequence[memoryview]) -> list[bytes]:
+    """Digest each memory with as many threads as torch may use, this one among them.
+
+    The threads end with the call, so that a process can still be forked. The results do not depend
+    on their number.
     """
-    waiting = deque(enumerate(pieces))
-    by_number: dict[int, bytes] = {}
+    piece_digests: list[dict[int, bytes]] = [{} for _ in memories]
+    waiting = deque(
+        (found, start, memory[start : start + _PIECE_BYTES])
+        for found, memory in zip(piece_digests, memories, strict=True)
+        for start in range(0, len(memory), _PIECE_BYTES)
+    )
 
     def digest_waiting_pieces() -> None:
         with suppress(IndexError):  # No piece is left.
             while True:
-                number, piece = waiting.popleft()
+                found, start, piece = waiting.popleft()
                 # A hash object lets other threads run meanwhile. Before xxhash 4, `_xxh3` does not.
-                by_number[number] = xxhash.xxh3_128(piece).digest()
+                found[start] = xxhash.xxh3_128(piece).digest()
 
-    helpers = min(torch.get_num_threads(), sum(map(len, pieces)) // _BYTES_PER_THREAD) - 1
+    helpers = min(torch.get_num_threads(), sum(map(len, memories)) // _BYTES_PER_THREAD) - 1
     if helpers < 1:
         digest_waiting_pieces()
     else:
@@ -93,82 +230,34 @@ def _digest_in_threads(pieces: Sequence[memoryview]) -> list[bytes]:
                 for _ in range(helpers):
                     pool.submit(digest_waiting_pieces)
             digest_waiting_pieces()
-    return [by_number[number] for number in range(len(pieces))]
+    return [b"".join(found[start] for start in sorted(found)) for found in piece_digests]
 
 
-def _is_one_block(tensor: torch.Tensor) -> bool:
-    """Tell whether the elements lie side by side, in memory that the tensor still has."""
-    if tensor.is_nested or not tensor.is_contiguous() or is_transformed(tensor):
-        return False
-    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
-    return end <= tensor.untyped_storage().nbytes()
-
-
-def _has_its_memory(tensor: torch.Tensor) -> bool:
-    """Tell whether its storage has all the elements. Offloading resizes a storage to nothing."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    end = tensor.storage_offset() + sum((size - 1) * stride for size, stride in steps) + 1
-    return not tensor.numel() or end * tensor.itemsize <= tensor.untyped_storage().nbytes()
-
-
-def _digests_by_parts(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    """Digest tensors of any kind. Each device is waited for once."""
+def _digests_by_parts(tensors: Tensors) -> dict[str, object]:
+    """Digest the values of tensors of any kind. Each device is waited for once."""
     by_name: dict[str, object] = {}
-    pending: dict[torch.device, list[tuple[list[object], torch.Tensor]]] = {}
-    for name, tensor in tensors.items():
-        parts = plain_parts(tensor)
-        if parts is None or not all(map(_has_its_memory, parts)):
-            by_name[name] = object()  # Its contents cannot be read, so it always counts as changed.
-            continue
-        digest: list[object] = [tensor.dtype, tensor.device]
-        by_name[name] = digest
-        for part in parts:
-            digest += [part.shape, part.stride()]
-            if part.is_cpu:
-                values = _in_memory_order(part)
-                digest.append(_xxh3(_memory_at(values.data_ptr() or 1, values.nbytes, _READ_ONLY)))
-            elif not part.is_meta:
-                pending.setdefault(part.device, []).append((digest, digest_on_device(part)))
-    for entries in pending.values():
-        numbers = torch.stack([number for _, number in entries]).tolist()
-        for (digest, _), number in zip(entries, numbers, strict=True):
-            digest.append(number)
+    # For each device, the parts that are on it, each with the list that is to get its digest.
+    pending: dict[torch.device, list[tuple[torch.Tensor, list[object]]]] = {}
+    if not tensors:
+        return by_name
+    with without_modes():
+        for name, tensor in tensors.items():
+            parts = plain_parts(tensor)
+            if parts is None or not all(map(_has_its_memory, parts)):
+                by_name[name] = object()  # It cannot be read, so it always counts as changed.
+                continue
+            digest: list[object] = [tensor.dtype, tensor.device]
+            by_name[name] = digest
+            for part in parts:
+                digest += [part.shape, part.stride()]
+                if part.is_cpu and part.numel():
+                    values = in_memory_order(part)
+                    start = values.data_ptr()
+                    digest.append(_xxh3(_memory(start, start + values.nbytes)))
+                elif not part.is_meta and part.numel():
+                    pending.setdefault(part.device, []).append((part, digest))
+        for entries in pending.values():
+            numbers = digests_on_device([part for part, _ in entries])
+            for (_, digest), number in zip(entries, numbers, strict=True):
+                digest.append(number)
     return by_name
-
-
-def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the elements as a contiguous tensor, which is a view unless they have gaps."""
-    axes = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    ordered = tensor.permute(axes)
-    for axis, stride in enumerate(ordered.stride()):
-        if stride == 0 and ordered.size(axis) > 1:
-            ordered = ordered.narrow(axis, 0, 1)
-    return ordered.resolve_conj().resolve_neg().contiguous()
-
-
-def digest_on_device(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a 64-bit digest of a plain tensor's bits, computed with torch's operators.
-
-    It is the sum of the words, each times a random odd factor for its row and one for its column.
-    So one changed word always shows, and any other change all but certainly.
-    """
-    data = _in_memory_order(tensor).reshape(-1)
-    data = data.view(torch.uint8) if data.numel() else data.new_zeros(0, dtype=torch.uint8)
-    if data.numel() % 4 == 0 and data.storage_offset() % 4 == 0:
-        data = data.view(torch.int32)
-    row_factors, column_factors = _factors(tensor.device)
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for block in data.split(_ROWS * _COLUMNS):
-        whole = len(block) // _COLUMNS * _COLUMNS
-        sums = (block[:whole].view(-1, _COLUMNS) * column_factors).sum(1)
-        rest = (block[whole:] * column_factors[: len(block) - whole]).sum()
-        total = (total + (sums * row_factors[: len(sums)]).sum()) * row_factors[-1] + rest
-    return total
-
-
-@functools.cache
-def _factors(device: torch.device) -> tuple[torch.Tensor, ...]:
-    counts = [_ROWS + 1, _COLUMNS]
-    generator = torch.Generator().manual_seed(0)
-    numbers = torch.randint(-(2**62), 2**62, (sum(counts),), generator=generator, device="cpu")
-    return tuple((numbers * 2 + 1).to(device).split(counts))
