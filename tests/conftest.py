@@ -10,6 +10,11 @@ import pytest
 import torch
 import torch._dynamo
 from support import Spy
+from torch import fx
+
+import compat
+from compat._runtime.weights import written_pages
+from compat.backend import Backend
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 # Inductor in conda-forge's torch 2.6 needs this, which only an activated environment has.
@@ -57,3 +62,33 @@ def package(tmp_path, monkeypatch):
 
 
 _VENDORS = itertools.count()
+
+
+@pytest.fixture
+def without_the_kernel(monkeypatch):
+    """Have each digest read the whole weight, as where Linux cannot report written pages."""
+    monkeypatch.setattr(written_pages, "_record", written_pages._Record(os.getpid()))
+
+
+@pytest.fixture(params=["with the kernel", "without the kernel"])
+def either_digest(request):
+    if request.param == "without the kernel":
+        request.getfixturevalue("without_the_kernel")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Fail a test in which a wrapper has got a graph, and has skipped its backend in silence."""
+    with pytest.MonkeyPatch.context() as patch:
+        graphs, call = [], Backend.__call__
+
+        def noting_graphs(self, /, *args, **kwargs):
+            code = call(self, *args, **kwargs)
+            graphs.extend(len(gm.graph.nodes) for gm in args if isinstance(gm, fx.GraphModule))
+            return code
+
+        patch.setattr(Backend, "__call__", noting_graphs)
+        before = compat.stats()
+        result = yield
+    assert max(graphs, default=0) < 3 or compat.stats() != before, "the backend was never called"
+    return result

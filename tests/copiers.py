@@ -1,10 +1,13 @@
 """Backends that hold the weights in different ways."""
 
+import contextlib
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support import copying
 from torch import fx, nn
+from torch.jit._trace import trace
 
 
 def packed(layer):
@@ -103,6 +106,62 @@ def convert_by_hand(gm):
     for weight in gm.parameters():
         weight.data = weight.data.half()
     gm.requires_grad_(False)
+
+
+def tracing(gm, examples):
+    """Trace at each new set of sizes, which TorchScript cannot take as inputs."""
+    codes = {}
+
+    def run(*args):
+        tensors = [arg for arg in args if torch.is_tensor(arg)]
+
+        def on_tensors(*given):
+            left = iter(given)
+            return gm(*(next(left) if torch.is_tensor(arg) else arg for arg in args))
+
+        key = tuple(arg.shape if torch.is_tensor(arg) else arg for arg in args)
+        if key not in codes:
+            with putting_back(gm, tensors):
+                codes[key] = trace(Calling(gm, on_tensors), tensors, check_trace=False)
+        return codes[key](*tensors)
+
+    return run
+
+
+class Calling(nn.Module):
+    def __init__(self, gm, function):
+        super().__init__()
+        self.gm, self.function = gm, function
+
+    def forward(self, *args):
+        return self.function(*args)
+
+
+@contextlib.contextmanager
+def putting_back(gm, inputs):
+    saved = [(tensor, tensor.detach().clone()) for tensor in (*gm.buffers(), *inputs)]
+    yield
+    for tensor, values in saved:
+        tensor.data.copy_(values)
+
+
+def in_a_thread(gm, examples):
+    def run(*args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.set_grad_enabled(torch.is_grad_enabled())(gm), *args).result()
+
+    return run
+
+
+def caching_by_code():
+    """Return a backend that keeps its copies by the graph's text and its weights' kinds."""
+    cache = {}
+
+    def backend(gm, examples):
+        kinds = [(weight.dtype, weight.requires_grad) for weight in gm.parameters()]
+        return cache.setdefault((gm.code, *kinds), copying(gm, examples))
+
+    return backend
 
 
 COPIERS = {

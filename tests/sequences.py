@@ -14,9 +14,10 @@ import weakref
 
 import torch
 import torch._dynamo
-from copiers import COPIERS, READERS, after_warm_up
+from copiers import COPIERS, READERS, after_warm_up, caching_by_code, in_a_thread, tracing
 from torch import nn
 
+from compat._dynamo.release import RELEASE
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 
@@ -29,7 +30,12 @@ BACKENDS = {
     "copying late": after_warm_up(2),
     "swapping layers": COPIERS["swapping layers"],
     "packing for each shape": COPIERS["for each shape"],
+    "packing at once": COPIERS["packing"],
+    "tracing": tracing,
+    "in a thread": in_a_thread,
+    "caching by code": None,  # Each sequence has a cache of its own.
 }
+# With eleven backends, the seeds go through every combination with the other settings.
 
 
 class Net(nn.Module):
@@ -73,7 +79,8 @@ class Sequence:
     def __init__(self, seed, decorate):
         self.random, self.log = random.Random(seed), []
         torch.manual_seed(seed)
-        self.compile_graph = list(BACKENDS.values())[seed % len(BACKENDS)]
+        self.compile_graph = list(BACKENDS.values())[seed % len(BACKENDS)] or caching_by_code()
+        self.compilations = 0
         self.dynamic = [None, True, False][seed % 3]
         self.reads_graph = seed % 2 == 0
         self.backend, self.runs = decorate(self.counting_backend, reads_graph=self.reads_graph), 0
@@ -83,6 +90,7 @@ class Sequence:
         self.seen = []
 
     def counting_backend(self, gm, example_inputs):
+        self.compilations += 1
         code = self.compile_graph(gm, example_inputs)
 
         def run(*args):
@@ -162,7 +170,11 @@ class Sequence:
         actions = sorted(name for name in dir(self) if name.startswith("do_"))
         self.log.append(self.random.choice([*actions, "do_create", "do_switch", "do_unhook"]))
         getattr(self, self.log[-1])()
-        self.check_a_call()
+        before = self.compilations
+        for _ in range(self.random.choice([1, 1, 7])):
+            self.check_a_call()
+        # One for the change, three for updates by training, and two for weights that become inputs.
+        assert self.compilations - before <= 6, "it compiles too often"
 
     def check_a_call(self):
         model, reference = self.subject.both
@@ -180,7 +192,8 @@ class Sequence:
         if self.runs == runs:
             assert any("without the backend" in text for text in messages), "a silent fallback"
             # A hook is the one thing here that may cost the backend of one that reads its graph.
-            assert self.has_hooks() or not self.reads_graph, f"the backend did not run: {messages}"
+            has_inputs = self.reads_graph and not RELEASE.keeps_weights
+            assert self.has_hooks() or not has_inputs, f"the backend did not run: {messages}"
 
     def has_hooks(self):
         layers = self.subject.model.modules()

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import compat
+
 ROOT = Path(__file__).parent.parent
 TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -62,10 +64,15 @@ def reordered(x, y, z):
 REORDERED = ["L_z_", "L_x_", "L_y_"]
 
 
-def check(fn, backend, *args, **options):
-    """Compile and call, and assert eager's result."""
+def check(fn, backend, *args, may_skip=False, **options):
+    """Compile and call. Assert eager's result, and that the code of a Spy or a Counter has run."""
+    counting = getattr(backend, "__wrapped__", backend)
+    calls, eager_calls = getattr(counting, "calls", None), compat.stats().calls_without_backend
     compiled = torch.compile(fn, backend=backend, **options)
     torch.testing.assert_close(compiled(*args), fn(*args))
+    # compat warns of the calls that it counts, and an unexpected warning fails the test.
+    if isinstance(counting, (Spy, Counter)) and compat.stats().calls_without_backend == eager_calls:
+        assert may_skip or counting.calls > calls, "the backend's code did not run"
     return compiled
 
 
@@ -85,8 +92,6 @@ def count_alive(references):
 
 def python(*args, cwd=None, path=(), fails=False, **env):
     """Run another interpreter on the same compat, and return what it printed."""
-    import compat
-
     folders = [*path, Path(compat.__file__).parent.parent, os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(str(f) for f in folders if f)} | env
     done = subprocess.run(
@@ -103,8 +108,6 @@ def python(*args, cwd=None, path=(), fails=False, **env):
 
 def load(package, **options):
     """Redirect a package of the `package` fixture's, and return its module `code`."""
-    import compat
-
     compat.redirect_imports(package, **options)
     return importlib.import_module(f"{package}.code")
 

@@ -248,7 +248,7 @@ def test_a_backends_exception_keeps_its_type_and_traceback(lowers, is_further):
     assert traceback.extract_tb(error.__traceback__)[-1].name == "failing"
 
 
-@pytest.mark.parametrize("where", ["policy.Policy.judge", "hooks.noting_calls", "cache.rebuild"])
+@pytest.mark.parametrize("where", ["policy.Policy.decide", "hooks.noting_calls", "cache.rebuild"])
 def test_a_graph_with_a_side_effect_runs_once_when_a_boundary_catches(where, monkeypatch):
     def program(net, x, count):
         count += 1

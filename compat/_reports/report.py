@@ -58,7 +58,7 @@ class Counts:
         )
 
 
-@dataclass(frozen=True)
+@dataclass
 class GraphReport(Counts):
     function: str
     order: Basis
@@ -99,7 +99,7 @@ class GraphReport(Counts):
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False)
 class Report(Counts):
     """One entry for each graph, in the order of compilation."""
 
@@ -109,6 +109,15 @@ class Report(Counts):
 
     def _tallies(self) -> list[Tally]:
         return list(dict.fromkeys(graph.tally for graph in self.graphs if graph.tally))
+
+    def add_graph(self, graph: GraphReport) -> None:
+        """Add the entry of a further graph."""
+        self.graphs += (graph,)
+
+    def add_note(self, text: str) -> None:
+        """Add a note, unless the report has it."""
+        if text not in self.notes:
+            self.notes += (text,)
 
     def __repr__(self) -> str:
         tables = [
@@ -131,8 +140,7 @@ standing_notes: list[str] = []
 def add_note(text: str) -> None:
     """Add a note to each open report."""
     for report in list(open_reports.values()):
-        if text not in report.notes:
-            vars(report)["notes"] += (text,)
+        report.add_note(text)
 
 
 def add_standing_note(text: str) -> bool:

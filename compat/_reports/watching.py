@@ -13,7 +13,7 @@ from torch import fx
 
 from .._base.code import Code
 from .._base.function import TracedFunction
-from .._base.problem import Problem, Reason, as_problem, summary_of
+from .._base.problem import Problem, as_problem, summary_of
 from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
 from .._dynamo.layer_copies import tensors_of
@@ -38,6 +38,8 @@ class Seen(NamedTuple):
     report: GraphReport
     # By operator, where the user's code first uses it.
     places: Mapping[str, str]
+    # The backend has raised for the graph that was announced last.
+    is_refusal: bool = False
 
 
 # Shared by all threads, as a test may compile in any.
@@ -81,7 +83,11 @@ def reporting() -> Iterator[Report]:
     """Yield a report that gets every graph and note of the block."""
 
     def add(seen: Seen) -> None:
-        vars(report)["graphs"] += (seen.report,)
+        earlier = [graph for graph in report.graphs[-1:] if graph.tally is seen.report.tally]
+        if seen.is_refusal and earlier:
+            earlier[0].notes += seen.report.notes
+        else:
+            report.add_graph(seen.report)
 
     report = Report((), tuple(reports.standing_notes))
     with watching(add):
@@ -125,8 +131,9 @@ def without_backend(forward: Code, tally: Tally | None, problem: Problem) -> Cod
 
 def announce_refusal(function: TracedFunction, error: Exception, tally: Tally | None) -> None:
     """Tell every watcher that the backend has raised for a graph."""
-    text = f"the backend raised {summary_of(error)}"
-    announce_unseen(function, [Problem(Reason.BACKEND_ERROR, text, "")], tally)
+    notes = (f"the backend raised {summary_of(error)}",)
+    report = GraphReport(function.name, "fallback", (), (), notes=notes, tally=tally)
+    tell(Seen(None, report, {}, is_refusal=True))
 
 
 def announce_unseen(
@@ -142,7 +149,7 @@ def announce_unseen(
 
 def add_note(report: GraphReport, note: str) -> None:
     """Add to a report what has only shown since the backend ran."""
-    vars(report)["notes"] += (note,)
+    report.notes += (note,)
     logger.debug("%s: %s", report.function, note)
 
 

@@ -109,7 +109,7 @@ class Layout:
     def is_dynamic(self) -> bool:
         """Tell whether Dynamo passes a size, or an integer that may be one."""
         numbers = (name for name, item in self.inputs.items() if item.kind in ("size", "scalar"))
-        return any(name not in self.numbers for name in numbers)
+        return any(name not in self.numbers and name not in self.number_dtypes for name in numbers)
 
     @property
     def keeps_arguments(self) -> bool:

@@ -193,7 +193,10 @@ class SpecialisationCache:
         self._findings.uses_aot_autograd |= compiled.uses_aot_autograd
         self._findings.returns_graph_unedited |= compiled.is_unedited
         if compiled.has_baked_sizes and not specialisation.baked_symbols:
-            specialisation.baked_symbols = list(self._trace.inputs.symbols.values())
+            # A float that the graph takes as a tensor is no constant to any tracer.
+            as_tensors = {layout.given_positions[name] for name in layout.number_dtypes}
+            readers = self._trace.inputs.symbols.values()
+            specialisation.baked_symbols = [r for r in readers if r.position not in as_tensors]
             specialisation.close_fast_path()
         code = adapter.tuple_adapter(compiled.code, compiled.positions, layout)
         if compiled.unproven is None:

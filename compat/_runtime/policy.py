@@ -235,6 +235,6 @@ class Policy:
         return record.path if record else self._trace.finder.paths[name]
 
 
-def _now_an_input(reason: Reason, text: str, outcome: str = "it is an input") -> Problem:
+def _now_an_input(reason: Reason, text: str, outcome: str = "it is now an input") -> Problem:
     remedy = f"if the backend can take that, pass accept=[{reason.value.name!r}]"
     return Problem(reason, f"{text}, so {outcome}", remedy, is_decided=True)

@@ -75,7 +75,7 @@ def test_what_dynamo_attached_is_carried_over():
     check(Net(), outer, *tensors(3))
     (new,), ((old, _),) = made, seen
     # This one lists the weights that the graph holds, which Dynamo's does not.
-    refilled = {"dynamo_flat_name_to_original_fqn": None}
+    refilled = {"dynamo_flat_name_to_original_fqn": None, "backend_id": None}
     assert new.meta | refilled == old.meta | refilled
     assert new.compile_subgraph_reason is old.compile_subgraph_reason
     assert new._source_to_user_stacks is old._source_to_user_stacks

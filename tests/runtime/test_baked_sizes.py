@@ -6,6 +6,7 @@ from support import Chain, Counter, check, since
 from torch._dynamo.backends import common
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import compat
 from compat import aot
 from compat._base.changes import LIMITS, Change
 from compat.backend import wrap
@@ -61,13 +62,16 @@ def test_a_backend_that_keeps_sizes_symbolic_keeps_its_dynamic_graph():
 def test_past_the_limit_a_size_runs_without_the_backend(monkeypatch):
     monkeypatch.setitem(LIMITS, Change.SIZES, 2)
     with pytest.warns(CompatWarning, match="takes sizes for constants"):
-        assert count_compilations(mean, retracing, range(2, 12)) == 4
+        assert count_compilations(mean, retracing, range(2, 12)) == 3
 
 
 def test_a_backend_that_traces_only_to_look_keeps_every_size(monkeypatch):
     def looking(gm, example_inputs):
         retracing(gm, example_inputs)
-        return lambda *args: gm(*args)
+        return gm.forward
 
     monkeypatch.setitem(LIMITS, Change.SIZES, 2)
-    assert count_compilations(mean, looking, range(2, 30)) == 4
+    with compat.watch() as report:
+        for rows in range(2, 12):
+            check(mean, wrap(looking), torch.randn(rows, 4))
+    assert (report.compilations, report.calls_on_backend) == (2, 10)

@@ -1,4 +1,4 @@
-"""What keeps changing stays on the backend, and is a constant again once it has settled."""
+"""What keeps changing is an input or runs eagerly, and is a constant again once it has settled."""
 
 import concurrent.futures
 import copy
@@ -103,10 +103,63 @@ def limit(name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_code_that_fetches_its_attributes_gets_each_calls_values(name):
-    compilations, calls, messages = run(name, range(limit(name) + 20), "eager")
-    assert (set(calls), messages) == ({1}, [])
-    assert compilations <= limit(name)
+def test_a_backend_that_returns_its_graph_unedited_keeps_every_call(name):
+    backend = wrap(lambda gm, examples: gm.forward)
+    with compat.watch() as report, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for function, *args in PROGRAMS[name](range(limit(name) + 4)):
+            check(function, backend, *args)
+    assert report.calls_without_backend == {}
+    assert report.compilations <= limit(name) + 4
+    assert sum(warning.category is CompatWarning for warning in caught) <= 1
+
+
+def test_an_explicit_reads_graph_wins_over_an_unedited_graph():
+    backend = wrap(lambda gm, examples: gm.forward, reads_graph=False)
+    with compat.watch() as report, pytest.warns(CompatWarning, match="without the backend"):
+        for function, *args in PROGRAMS["mask"](range(6)):
+            check(function, backend, *args)
+    assert report.calls_without_backend == {"replaced-weight": 3}
+
+
+@pytest.mark.parametrize("when", ["compiling", "running"])
+@pytest.mark.parametrize("name", ["checkpoint", "update"])
+@torch.no_grad()
+def test_a_backend_that_refuses_further_inputs_runs_eagerly(name, when):
+    def refuse(*args):
+        raise NotImplementedError("weights as inputs")
+
+    def backend(gm, examples):
+        if len(examples) == 1:
+            return copying(gm, examples)
+        return refuse() if when == "compiling" else refuse
+
+    compilations, _, messages = run(name, range(12), backend, reads_graph=True)
+    assert compilations == 4
+    assert "NotImplementedError: weights as inputs" in messages[-1]
+
+
+@pytest.mark.parametrize("reads_graph", [False, True])
+@pytest.mark.filterwarnings(r"ignore:.*\[changing-weights]")
+@torch.no_grad()
+def test_updates_of_one_weight_after_another_end_compiling(reads_graph):
+    net, counter = Chain(*(nn.Linear(4, 4) for _ in range(12))), Counter(copying)
+    for weight in [*net.parameters()] * 4:
+        check(net, wrap(counter, reads_graph=reads_graph), X)
+        weight.add_(0.01)
+    assert counter.compiles <= 6
+
+
+@pytest.mark.filterwarnings(r"ignore:.*\[changing-weights]")
+@torch.no_grad()
+def test_validating_in_each_epoch_ends_compiling_where_inputs_are_possible():
+    net, counter = Net(), Counter(copying)
+    compiled = torch.compile(net, backend=wrap(counter, reads_graph=True))
+    for _ in range(30):
+        for _ in range(70):
+            assert_close(compiled(X), net(X))
+        net.layers[0].weight.add_(0.01)
+    assert counter.calls == 2100 and counter.compiles <= 8
 
 
 @pytest.mark.parametrize("lower", [copying, "aot_eager"])
@@ -119,6 +172,7 @@ def test_other_code_gets_an_input_if_it_reads_its_graph(name, lower):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.slow
+@torch.no_grad()
 def test_a_backend_that_may_bind_by_position_gets_no_new_input(name):
     _, calls, (message,) = run(name, range(limit(name) + 2), copying)
     assert set(calls) <= {1, None} and "reads_graph=True" in message
@@ -156,6 +210,7 @@ def test_a_float_that_has_become_a_tensor_gives_the_same_bits(dtype, backend):
     assert report.compilations < 39 and report.calls_without_backend == {}
 
 
+@pytest.mark.filterwarnings(r"ignore:.*\[replaced-weight]")
 def test_threads_never_see_each_others_values():
     def waiting(gm, examples):
         return lambda *args: (barrier and barrier.wait(20), gm(*args))[1]
@@ -163,7 +218,7 @@ def test_threads_never_see_each_others_values():
     def attend(x, cache):
         return x @ cache.keys[0]
 
-    barrier, compiled = None, torch.compile(attend, backend=wrap(waiting, strict=True))
+    barrier, compiled = None, torch.compile(attend, backend=wrap(waiting, reads_graph=True))
     for _ in range(6):
         compiled(X, Cache())
     barrier, caches = threading.Barrier(4), [Cache() for _ in range(40)]
@@ -184,8 +239,10 @@ def test_code_that_fetches_again_in_the_backward_pass_gets_right_gradients():
         assert_close(*(torch.autograd.grad(f(X).sum(), net.layers[0].weight) for f in pair))
 
 
-def test_a_new_model_for_each_call_is_not_compiled_without_end():
+@pytest.mark.filterwarnings(r"ignore:.*\[replaced-weight]")
+@pytest.mark.parametrize(("reads_graph", "compilations"), [(True, 18), (False, 24)])
+def test_a_new_model_for_each_call_always_reaches_the_backend(reads_graph, compilations):
     counter, original = Counter(), Net()
-    for _ in range(30):
-        check(copy.deepcopy(original), wrap(counter, strict=True), X)
-    assert counter.calls == 30 and counter.compiles <= 20
+    for _ in range(24):
+        check(copy.deepcopy(original), wrap(counter, reads_graph=reads_graph), X)
+    assert counter.calls == 24 and counter.compiles <= compilations

@@ -141,12 +141,12 @@ def test_a_copy_that_is_then_lowered_is_watched():
 
 def test_updates_at_every_call_cost_one_warning_and_no_input(either_way):
     net, backend = Net().eval(), Copying()
-    with pytest.warns(CompatWarning, match="each update of the weights") as caught, torch.no_grad():
+    with pytest.warns(CompatWarning, match="keeps being updated") as caught, torch.no_grad():
         for _ in range(6):
             check(net, wrap(backend), X)
             UPDATES["merge"](net)
     assert len([w for w in caught if w.category is CompatWarning]) == 1
-    assert [inputs for _, inputs in backend.graphs] == [1] * 6
+    assert [inputs for _, inputs in backend.graphs] == [1] * 3
 
 
 def test_watching_can_be_turned_off():
@@ -206,18 +206,15 @@ def test_a_call_with_side_effects_is_never_repeated(either_way):
 
 
 @pytest.mark.parametrize("reads_graph", [False, pytest.param(True, marks=since(5))])
-def test_gradients_that_cannot_be_recomputed_are_eagers(reads_graph):
+def test_gradients_that_cannot_be_recomputed_belong_to_the_results(reads_graph):
     def program(net, x, count):
         count += 1
         return nn.functional.dropout(net(x))
 
-    net, counter, seen = Net().eval(), Counter(copying), []
+    net, counter, count = Net().eval(), Counter(copying), torch.zeros(1)
     compiled = torch.compile(program, backend=wrap(counter, reads_graph=reads_graph))
     with pytest.warns(CompatWarning, match="gradient"):
-        for run in (compiled, program):
-            torch.manual_seed(0)
-            count = torch.zeros(1)
-            losses = [run(net, X, count).sum() for _ in range(3)]
-            seen.append([count, *(torch.autograd.grad(loss, net.gain) for loss in losses)])
-    assert_close(*seen)
-    assert counter.calls == (4 if reads_graph else 1)
+        results = [compiled(net, X, count) for _ in range(3)]
+    for result in results:  # Each is proportional to the gain.
+        assert_close(torch.autograd.grad(result.sum(), net.gain)[0], result.sum(0) / net.gain)
+    assert (count, counter.calls) == (3, 4 if reads_graph else 1)

@@ -8,7 +8,7 @@ from support import Chain, Counter, check, copying, python, since
 from torch import nn
 
 from compat._runtime.weights.device_digest import digests_on_device
-from compat._runtime.weights.digest import digests
+from compat._runtime.weights.digest import Snapshot, digests
 from compat.backend import wrap
 
 pytestmark = since(4)
@@ -62,6 +62,23 @@ def test_a_new_view_of_the_same_memory_and_a_sparse_update_are_seen():
     sparse.values().mul_(2)
     after = digests({"weight": weight, "sparse": sparse})
     assert [name for name in before if before[name] == after[name]] == []
+
+
+def test_one_element_with_a_stride_is_digested_on_a_device():
+    before = digests_on_device([tensor := torch.ones(1).expand(4), torch.ones(8)[::8]])
+    tensor[0] = 2
+    assert digests_on_device([tensor]) != before[:1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.inference_mode()
+def test_a_snapshot_names_what_has_changed(kind):
+    weights = {name: KINDS[kind](torch.randn(size, 128)) for name, size in [("s", 8), ("l", 900)]}
+    for name, weight in weights.items():
+        snapshot = Snapshot(weights)
+        assert not any(snapshot.updated() for _ in range(20))
+        weight[len(weight) // 2, 3] += 1
+        assert snapshot.updated() == {name}
 
 
 @pytest.mark.parametrize("view", [lambda t: t, lambda t: t[500:], lambda t: t.view(10, 100).T])
@@ -133,7 +150,7 @@ def test_a_copying_backend_follows_an_update_of_a_large_weight(set_threads):
         check(net, backend, rows)
         next(net.parameters()).data[row, -1] += 1
     check(net, backend, rows)
-    assert counter.calls >= 4
+    assert counter.compiles == 3
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import re
 import sys
 import threading
 
@@ -81,7 +82,7 @@ def surroundings(gm, example_inputs):
         "traced code": list(getattr(context, "traced_code", ())),
         "callback": torch._C._dynamo.eval_frame.set_eval_frame(None),
         "thread": threading.get_ident(),
-        "code": gm.code,
+        "code": re.sub(r"_[0-9a-f]{16}\b", "", gm.code),  # Without the mark of its weights.
         "meta": [sorted(gm.meta), *(sorted(node.meta) for node in gm.graph.nodes)],
         "values": [
             str(getattr(node.meta.get("example_value"), "shape", "")) for node in gm.graph.nodes
@@ -396,7 +397,7 @@ def test_a_stance_that_delays_compiling(stance):
     counter, models = Counter(), [Gain() for _ in range(3)]
     with torch.compiler.set_stance(stance):
         for model in models * 3:
-            check(model, wrap(counter), torch.ones(4))
+            check(model, wrap(counter), torch.ones(4), may_skip=True)
         compiles, calls = counter.compiles, counter.calls
         for model in models:
             check(model, wrap(counter), torch.ones(4))

@@ -191,7 +191,6 @@ def compare(program, **options):
     [
         write_after_a_break,
         write_through_results,
-        write_into_aliased_results,
         hook_on_features,
         gradient_penalty,
         hook_on_a_weight_without_a_gradient,
@@ -210,6 +209,7 @@ def test_it_stays_on_the_backend(program):
     "program",
     [
         pytest.param(checkpointed_dropout, marks=CHECKPOINTING),
+        write_into_aliased_results,
         write_at_a_computed_place,
         write_through_an_argument,
         training_with_a_hidden_effect,

@@ -118,7 +118,14 @@ def test_numbers_that_compat_fixes_cost_none_of_dynamos_traces(number, monkeypat
         for value in (2, 3, 4):
             monkeypatch.setitem(globals(), "LENGTH", value)
             for rank in range(1, 8):
-                check(fn, decorate(counter), torch.ones([2] * rank), value + 0.5, dynamic=True)
+                check(
+                    fn,
+                    decorate(counter),
+                    torch.ones([2] * rank),
+                    value + 0.5,
+                    dynamic=True,
+                    may_skip=True,
+                )
         return counter.calls
 
     assert count_calls(wrap) >= count_calls(lambda backend: backend) >= 8

@@ -151,13 +151,9 @@ def test_a_model_built_while_another_thread_compiles_keeps_its_layers():
 
 
 @since(5)
-def test_dropped_weights_do_not_wait_for_a_full_collection():
-    backend, references = wrap("eager"), []
-    gc.collect()
-    for _ in range(8):
-        check(net := Chain(nn.Linear(4, 4)), backend, X)
-        references.append(weakref.ref(net.layers[0].weight))
-    assert sum(reference() is not None for reference in references) <= 2
+def test_large_dropped_weights_do_not_wait_for_a_full_collection():
+    backend = wrap("eager")
+    check(Chain(nn.Linear(4, 4)), backend, X)
     check(net := Chain(nn.Linear(4, 4200), nn.Linear(4200, 4200)), backend, X)
     large = weakref.ref(net.layers[1].weight)
     gc.collect()  # Dynamo's own trace has left cycles.

@@ -123,13 +123,46 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def saves_through_hooks() -> bool:
-    """Tell whether a hook gets the tensors that autograd saves, as under checkpointing."""
+def may_be_checkpointed() -> bool:
+    """Tell whether the running code may be run a second time, and must then do just the same.
+
+    Checkpointing runs it with hooks for saved tensors, or in an `autograd.Function` and then in
+    the backward pass.
+    """
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_in_function or torch._C._current_graph_task_id() != -1:
+        return True
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("compat is looking for hooks"):
             return False
     except RuntimeError:
         return True
+
+
+class _AboutToDraw(Exception):
+    """An operator is about to draw random numbers."""
+
+
+def would_draw_numbers(function: Callable[[], object]) -> bool:
+    """Run the function up to its first random draw, and return whether there is one."""
+
+    def stop_at_a_draw(func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
+            parameters = func._schema.arguments
+            given = {parameter.name: parameter.default_value for parameter in parameters}
+            given.update(zip(list(given), args, strict=False), **kwargs)
+            # Attention, recurrent layers and dropout have that tag even if they draw nothing.
+            switches = given.keys() & ("dropout_p", "dropout", "train", "training")
+            if all(given[name] is None or given[name] for name in switches):
+                raise _AboutToDraw
+        return func(*args, **kwargs)
+
+    try:
+        with torch.no_grad(), intercepting(stop_at_a_draw):
+            function()
+    except _AboutToDraw:
+        return True
+    return False
 
 
 def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, Any]]:

@@ -31,7 +31,7 @@ from ..._base.code import Call
 from ..._base.problem import Reason
 from ..._dynamo.examples import storages
 from ..._dynamo.exceptions import attempt
-from ..._dynamo.execution.dispatch import saves_through_hooks, version_of
+from ..._dynamo.execution.dispatch import may_be_checkpointed, version_of
 from ..._dynamo.execution.fakes import is_being_traced, is_capturing_cuda_graph
 from ..._rewrite.adapter import Adapter
 from ...errors import CompatError
@@ -44,8 +44,8 @@ from .store import WeightStore
 
 _CANNOT_REPEAT = (
     "The backend's code has used its own copies of the model's weights, and {}. compat cannot "
-    "repeat the call, because it has side effects. Use wrap(..., weights='inputs'), or "
-    "watch_weights=False if the code does read the model's own tensors."
+    "repeat the call, because it has side effects or is checkpointed. Pass weights='inputs' to "
+    "wrap, or watch_weights=False if the code does read the model's own tensors."
 )
 Arguments = Sequence[object]
 
@@ -200,9 +200,8 @@ class CheckedCode:
                 return Reason.LOST_WRITES, frozenset(aliased)
         if self._calls or not any(store.was_copied for store in self._unproven.stores):
             return None
-        # A loss shows only after the call. Checkpointing counts the tensors that a call saves, so
-        # it allows no second call either. There a deep copy of the graph is reason enough.
-        if not call.has_hidden_effects and not saves_through_hooks():
+        # A loss shows only after the call. If that is too late, a deep copy is reason enough.
+        if not call.has_hidden_effects and not may_be_checkpointed():
             return None
         if self._written or (self._viewed and not facts.views.can_be_made):
             return Reason.LOST_WRITES, self._written | self._viewed
@@ -259,6 +258,7 @@ class CheckedCode:
         is_lost = any(id(self._weights[name]) not in still_unwritten for name in unwritten)
         if is_lost or self._calls >= STEADY_CALLS:
             self._callbacks.give_up(Reason.LOST_WRITES, self._written)
+            return self._repeat(call, "its writes have not reached the model")
         return results
 
     def _has_stopped_writing(self, call: _Call) -> bool:
@@ -313,7 +313,7 @@ class CheckedCode:
 
     def _can_repeat(self, call: _Call) -> bool:
         """Tell whether all that the call has done can be undone."""
-        if call.has_hidden_effects:
+        if call.has_hidden_effects or may_be_checkpointed():
             return False
         return call.backup.can_restore() if call.backup else not self._facts.has_writes
 

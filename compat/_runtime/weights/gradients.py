@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.boundary import call_outside
 from ..._dynamo.execution.dispatch import leaves_of
 from ...errors import CompatError
 
@@ -54,7 +55,8 @@ def tensors_in(value: object) -> list[Tensor]:
 @torch.enable_grad()
 def recomputed(value: Tensor, compute: Callable[..., Tensor], operands: Sequence[object]) -> Tensor:
     """Return the value, with a backward pass that runs `compute` on the operands."""
-    result: Tensor = _Recomputed.apply((compute, value.detach()), *operands)
+    # Saving the operands runs the user's hooks, which checkpointing ends with an exception.
+    result: Tensor = call_outside(_Recomputed.apply, (compute, value.detach()), *operands)
     return result
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from ..._base.boundary import call_outside
 from ..._dynamo.examples import example_of, storages
-from ..._dynamo.execution.dispatch import autocast_settings
+from ..._dynamo.execution.dispatch import autocast_settings, would_draw_numbers
 from ..._dynamo.graphs import attribute_of, outputs_of
 from ..._dynamo.inputs import placeholders
 from ..._rewrite.layout import Layout
@@ -77,11 +77,8 @@ class Rerun:
         The first time, this runs the graph to see whether it draws random numbers.
         """
         if self._has_exact_steps and self._draws_numbers is None:
-            before = _generator_states(self._operands_of(weights, args))
-            with torch.no_grad():
-                call_outside(self.run, weights, args)
-            after = _generator_states(self._operands_of(weights, args))
-            self._draws_numbers = not all(map(torch.equal, before, after))
+            run = functools.partial(call_outside, self.run, weights, args)
+            self._draws_numbers = would_draw_numbers(run)
         return self._has_exact_steps and not self._draws_numbers
 
     @torch.enable_grad()
@@ -194,10 +191,3 @@ def _in_modes(is_grad_enabled: bool, autocasts: Mapping[str, Mapping[str, Any]])
         for device_type, keywords in autocasts.items():
             stack.enter_context(torch.autocast(device_type, **keywords))
         yield
-
-
-def _generator_states(operands: Sequence[object]) -> list[Tensor]:
-    """Return the state of the CPU's generator, and of those of the operands' other devices."""
-    devices = {tensor.device for tensor in tensors_in(list(operands)) if not tensor.is_cpu}
-    others = (getattr(torch, d.type).get_rng_state(d) for d in sorted(devices, key=str))
-    return [torch.get_rng_state(), *others]

@@ -137,7 +137,7 @@ def test_a_float_that_never_repeats_stops_compiling_and_says_so():
     with pytest.warns(CompatWarning, match="s has had 32 values"):
         for step in range(40):
             check(scale, wrap(counter), torch.ones(1), step + 0.5)
-    assert counter.compiles == counter.calls == 34  # The last one shows that it has copies.
+    assert counter.compiles == counter.calls == 33
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

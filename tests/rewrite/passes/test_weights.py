@@ -193,12 +193,13 @@ def test_functional_call_inside_the_compiled_function(spy, x):
 
 
 @since(5)
-def test_a_tensor_replaced_before_each_call_stays_an_attribute(backend, spy, x):
+def test_a_tensor_replaced_before_each_call_is_never_a_further_input(backend, spy, x):
     compiled = torch.compile(model := Net().eval(), backend=backend, fullgraph=True)
-    for _ in range(12):
-        model.plain = torch.randn(4)
-        torch.testing.assert_close(compiled(x), model(x))
-    assert (len(spy.graphs), spy.calls, spy.names) == (4, 12, ["L_x_"])
+    with pytest.warns(CompatWarning, match="keeps being replaced.*reads_graph=True"):
+        for _ in range(12):
+            model.plain = torch.randn(4)
+            torch.testing.assert_close(compiled(x), model(x))
+    assert (len(spy.graphs), spy.calls, spy.names) == (3, 3, ["L_x_"])
 
 
 @since(5)

@@ -9,7 +9,7 @@ from support import Chain, Counter, check, copying, since
 from torch import nn
 from torch.testing import assert_close
 
-from compat._runtime.weights import checked
+from compat._runtime.weights.digest import Snapshot
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
 
@@ -59,20 +59,22 @@ def test_every_kind_of_copy_follows_an_update(name, calls):
 
 @pytest.mark.parametrize("has_effects", [False, True])
 @pytest.mark.parametrize("name", READERS)
-def test_code_that_reads_its_graph_is_neither_digested_nor_compiled_again(
-    name, has_effects, monkeypatch
-):
+def test_training_code_that_reads_its_graph_compares_nothing(name, has_effects, monkeypatch):
     def program(x):
         return logged(net(x)) if has_effects else net(x)
 
-    net, compilations = Net(), []
+    def note_comparison(snapshot):
+        compared.update(snapshot.weights)
+        return frozenset()
+
+    net, compilations, compared = Net(), [], set()
     backend = wrap(lambda gm, examples: compilations.append(1) or READERS[name](gm, examples))
     compiled = check(program, backend, X)
-    monkeypatch.setattr(checked, "digests", lambda tensors: pytest.fail("it took a digest"))
+    monkeypatch.setattr(Snapshot, "updated", note_comparison)
     for _ in range(20):
         update(net)
         assert_close(*(torch.autograd.grad(f(X).sum(), net.gain) for f in (compiled, program)))
-    assert len(compilations) == 1
+    assert (len(compilations), compared) == (1, set())
 
 
 @pytest.mark.parametrize("backend", [for_each_shape(packing), after_warm_up(3), packing])
@@ -90,7 +92,6 @@ def test_effects_happen_once(backend):
         update(net)
 
 
-@torch.no_grad()
 def test_a_stale_call_that_cannot_be_repeated_raises():
     def switching(gm, examples):
         packed = packing(gm, examples)
@@ -102,7 +103,8 @@ def test_a_stale_call_that_cannot_be_repeated_raises():
     is_switched = True
     with pytest.raises(CompatError, match="side effects"):
         compiled(X)
-    assert_close(compiled(X), net(X))
+    with torch.no_grad():
+        assert_close(compiled(X), net(X))
 
 
 def test_an_unused_output_and_a_changed_input_do_not_spoil_the_gradients():
@@ -146,12 +148,49 @@ def test_a_write_by_index_reaches_the_model():
 
 
 @torch.no_grad()
-def test_a_costly_comparison_is_mentioned_once_and_is_no_error():
-    net = Chain(nn.Embedding(100_000, 64))
+def test_a_costly_comparison_is_mentioned_once_and_is_no_error(without_the_kernel):
+    backend = wrap(copying, strict=True)
     with pytest.warns(CompatWarning, match="watch_weights=False") as caught:
-        for _ in range(20):
-            check(net, wrap(copying, strict=True), torch.tensor([7]))
+        for net in Chain(nn.Embedding(100_000, 64)), Chain(nn.Embedding(100_000, 64)):
+            for _ in range(10):
+                check(net, backend, torch.tensor([7]))
     assert sum(warning.category is CompatWarning for warning in caught) == 1
+
+
+@torch.no_grad()
+def test_a_costly_comparison_is_not_mentioned_after_an_update(without_the_kernel):
+    net, counter = Chain(nn.Embedding(100_000, 64)), Counter(copying)
+    for call in range(12):
+        check(net, wrap(counter), torch.tensor([7]))
+        if call == 0:
+            update(net)
+    assert (counter.compiles, counter.calls) == (2, 12)
+
+
+def test_a_write_that_changes_nothing_at_first_is_not_taken_for_lost():
+    net, counter = Chain(nn.BatchNorm1d(4)), Counter()
+    twin, compiled = copy.deepcopy(net), torch.compile(net, backend=wrap(counter, strict=True))
+    for x in X * 0, X, X + 1:
+        assert_close(compiled(x), twin(x))
+    assert_close(net.state_dict(), twin.state_dict())
+    assert (counter.compiles, counter.calls) == (1, 3)
+
+
+@torch.no_grad()
+def test_code_that_stops_writing_after_many_calls_raises():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            self.total.add_(1)
+            return x * self.total
+
+    compiled = torch.compile(Counting(), backend=wrap(after_warm_up(20)))
+    with pytest.raises(CompatError, match="in the model's place"):
+        for count in range(1, 30):
+            assert_close(compiled(X), X * count)
 
 
 def guided(net, x):
@@ -161,11 +200,11 @@ def guided(net, x):
 
 
 def guided_with_noise(net, x):
-    return guided(net, x), torch.rand(4)
+    return guided(net, x), torch.rand(4).floor()
 
 
 def leaving_gradients_off(net, x):
-    result = net(x) + torch.rand(4)
+    result = net(x) + torch.rand(4).floor()
     torch.set_grad_enabled(False)
     return result
 
