@@ -1,6 +1,7 @@
 """Give a custom `torch.compile` backend what torch 2.3 gave it. See `compat.backend`.
 
-Importing this package does not import torch.
+Importing this package does not import torch. `python -m compat run -m pytest` imports it before
+pytest can, and this word keeps pytest from warning of that: PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations
@@ -8,12 +9,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._reports.counts import Stats, snapshot
 from ._reports.report import Report
 
-__all__ = ["Report", "Stats", "explain", "redirect_imports", "stats", "watch"]
+if TYPE_CHECKING:
+    from ._diagnosis import Diagnosis
+
+__all__ = ["Report", "Stats", "diagnose", "explain", "redirect_imports", "stats", "watch"]
 __version__ = "1.4.0"
 
 
@@ -46,6 +50,28 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
     with watch() as report:
         (fn if is_compiled(fn) else torch.compile(fn, backend=wrap("eager")))(*args, **kwargs)
     return report
+
+
+def diagnose(backend: Callable[..., object] | str, program: Callable[[Any], object]) -> Diagnosis:
+    """Find out by trial what a backend needs, and which options of `wrap` suit it.
+
+    `program(backend)` compiles with the backend that it is given, and returns tensors. It runs
+    about ten times, each after a reset of Dynamo's caches.
+
+    >>> def program(backend):
+    ...     return torch.compile(torch.nn.Linear(4, 4), backend=backend)(torch.ones(4))
+    >>> compat.diagnose("eager", program).options
+    {'reads_graph': True, 'watch_weights': False}
+    """
+    from . import _diagnosis
+    from .errors import BackendError
+
+    if not callable(program):
+        raise BackendError(
+            f"diagnose got the program {program!r}. Pass a function that takes a backend, compiles "
+            "with it, and returns tensors."
+        )
+    return _diagnosis.diagnose(backend, program, watch)
 
 
 def stats() -> Stats:

@@ -65,7 +65,12 @@ class Options:
         return Options(**(vars(inner) | chosen))
 
 
-def accepted_names(accept: object) -> tuple[str, ...]:
+def options_from(*, accept: object = (), **others: Any) -> Options:
+    """Return the options for these keywords of `wrap`, whose pins have been read."""
+    return Options(accept=_accepted_names(accept), **others)
+
+
+def _accepted_names(accept: object) -> tuple[str, ...]:
     """Return the names of the warnings to let pass, sorted. Raise OptionError for any other."""
     is_listing = isinstance(accept, Iterable) and not isinstance(accept, str)
     names: list[Any] = list(accept) if is_listing else [accept]  # type: ignore[call-overload]

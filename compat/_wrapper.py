@@ -34,6 +34,18 @@ _wrappers: weakref.WeakValueDictionary[object, Backend] = weakref.WeakValueDicti
 _lock = threading.RLock()
 
 
+class _Forwarded:
+    """An attribute that a wrapper has whenever its backend has it, also from a later moment on."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, wrapper: Backend | None, owner: type | None = None) -> object:
+        if wrapper is None:
+            raise AttributeError(self._name)
+        return getattr(wrapper.__wrapped__, self._name)
+
+
 class Backend:
     """A backend that receives what torch 2.3 gave it. The original is `__wrapped__`."""
 
@@ -48,7 +60,7 @@ class Backend:
         self._intercepted = wrapt.FunctionWrapper(backend, self._compiler)
         self.__name__ = getattr(backend, "__name__", type(backend).__name__)
         self.__qualname__ = getattr(backend, "__qualname__", self.__name__)
-        for name in ("__module__", "__doc__", *registry.HOOKS):
+        for name in ("__module__", "__doc__"):
             if hasattr(backend, name):
                 setattr(self, name, getattr(backend, name))
         for name in registry.INSTANCE_HOOKS:
@@ -96,6 +108,10 @@ class Backend:
 
     def __repr__(self) -> str:
         return f"wrap({self.__qualname__})"
+
+
+for _hook in registry.HOOKS:
+    setattr(Backend, _hook, _Forwarded(_hook))
 
 
 def wrapper_for(backend: Any, options: Options) -> Backend:

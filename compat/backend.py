@@ -15,7 +15,7 @@ from typing import Any, overload
 
 from torch import fx
 
-from ._options import Floats, Options, Order, Sizes, Weights, accepted_names
+from ._options import Floats, Order, Sizes, Weights, options_from
 from ._records import Input
 from ._reports.recordings.pins import read_pins
 from ._runtime.origin import graph_inputs
@@ -98,19 +98,18 @@ def wrap(
         reads_graph: the backend binds no input or output by position, so it also gets the graphs
             that are not as on 2.3. The default is True for torch's own and for known vendors'.
     """
-    recorded = () if pins is None else read_pins(pins)
-    options = Options(
-        order,
-        weights,
-        floats,
-        recorded,
-        strict,
-        isolate,
-        sizes,
-        accepted_names(accept),
-        spell_out,
-        watch_weights,
-        reads_graph,
+    options = options_from(
+        order=order,
+        weights=weights,
+        floats=floats,
+        sizes=sizes,
+        pins=() if pins is None else read_pins(pins),
+        strict=strict,
+        isolate=isolate,
+        accept=accept,
+        spell_out=spell_out,
+        watch_weights=watch_weights,
+        reads_graph=reads_graph,
     )
     if backend is _DECORATOR:
         return functools.partial(wrapper_for, options=options)

@@ -28,10 +28,15 @@ _NOTHING = (
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
     """Write what wrapped backends receive in the block. If the block fails, the file is kept."""
-    from ._dynamo.release import VERSION
+    from ._dynamo.release import RELEASE, VERSION
     from ._reports.watching import watching
 
     target = file.location(path).absolute()
+    if not RELEASE.is_reference and _is_from_2_3(target):
+        raise RecordingError(
+            f"{target} was recorded on torch 2.3.1, which is the reference, and this is torch "
+            f"{VERSION}. Record on 2.3.1, or delete the file if you mean to replace it."
+        )
     seen: list[Seen] = []
     with watching(seen.append):
         yield
@@ -69,6 +74,15 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     graphs = [graph for graph in places if recording.has_aten_graphs or graph.stage == "dynamo"]
     if findings := comparing.compare(recording.graphs, graphs, accepted):
         raise AssertionError(failure.message(findings, recording, places, str(path), VERSION))
+
+
+def _is_from_2_3(path: Path) -> bool:
+    """Tell whether the file is a recording from torch 2.3. Format 1 does not say, and may be."""
+    try:
+        version = file.read(path).torch
+    except RecordingError:  # There is none, or it is of no use any more.
+        return False
+    return version is None or version.startswith("2.3.")
 
 
 def _obstacle(seen: list[Seen]) -> str | None:

@@ -14,6 +14,7 @@ PARTS = [
     "__main__",
     "_commands",
     "__init__",
+    "_diagnosis",
     "_vendors",
     "testing",
     "aot",

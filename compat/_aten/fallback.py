@@ -113,10 +113,10 @@ def _is_compats(error: Exception) -> bool:
 
     That is a decomposition of the user's, or the model itself.
     """
-    caller = "compat"
+    caller = own_package = __name__.partition(".")[0]
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package = frame.f_globals.get("__name__", "torch").partition(".")[0]
-        if package in ("torch", "compat"):
+        if package in ("torch", own_package):
             caller = package
         elif caller == "torch" and package not in (*_USED_BY_TORCH, *sys.stdlib_module_names):
             return False

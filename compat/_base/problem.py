@@ -7,8 +7,6 @@ import logging
 from types import CodeType
 from typing import NamedTuple
 
-import torch
-
 READS_GRAPH = "if the backend reads its graph, pass reads_graph=True"
 
 
@@ -149,6 +147,8 @@ def as_problem(
     error: BaseException, task: str, outcome: str, reason: Reason = Reason.INTERNAL_FAULT
 ) -> Problem:
     """Log a failure of compat's own, and return the problem that tells the user of it."""
+    import torch  # `python -m compat run` reads this file, and leaves torch to the program.
+
     logging.getLogger("compat").debug("compat failed to %s", task, exc_info=error)
     fault = summary_of(error)
     text = (

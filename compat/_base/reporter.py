@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 from ..errors import CompatError, CompatWarning
-from .function import TracedFunction
 from .problem import Problem, Reason
+
+if TYPE_CHECKING:  # It needs torch, which the import hook leaves to the program.
+    from .function import TracedFunction
 
 
 class Reporter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import contextlib
 import gc
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +16,12 @@ from .._vendors import sources
 from .._vendors.names import Rows, is_dotted_name, is_dropped, row_for, with_own_rows
 from .._vendors.sources import Source
 from ..errors import OptionError
-from .importers import Importers
-from .lacks import advice_for, look_up, parameters_of, resolves
-from .uses import Guards, Use, assigned_in, uses_in
+from .lacks import advice_for, has_lost_backend, look_up, parameters_of, resolves, was_never_there
+from .uses import Guards, Use, assigned_in, backends_named_in, uses_in
 
-State = Literal["redirected", "guarded", "NOT MENDED"]
+# The last is for a name that torch 2.3.1 lacked too, such as one that a device's package adds.
+State = Literal["redirected", "guarded", "NOT MENDED", "never there"]
+_FOR_A_NAME = (AttributeError, ImportError, ModuleNotFoundError)
 
 
 class Lack(NamedTuple):
@@ -39,21 +41,32 @@ class Finding(NamedTuple):
 
 def check(targets: Sequence[str], names: Mapping[str, str]) -> int:
     """Print what these packages or folders use and this torch lacks. Return the exit status."""
-    rows, counts = with_own_rows(names), collections.Counter[str]()
-    gc.freeze()  # Else the collector visits all of torch again and again while files are parsed.
+    rows = with_own_rows(names)
+    counts = collections.Counter[str]()
     for files in [_files_of(target) for target in targets]:
         counts["files"] += len(files)
-        with warnings.catch_warnings():
+        with _without_the_collector(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns when a deprecated name is read.
             for state, line in _report(files, rows):
                 counts[state] += 1
-                print(line)
+                if state != "never there":
+                    print(line)
     print(
         f"{counts['files']} files on torch {VERSION}: {counts['NOT MENDED']} not mended, "
         f"{counts['redirected']} redirected, {counts['guarded']} guarded by the code, "
-        f"{counts['skipped']} files skipped"
+        f"{counts['never there']} that torch 2.3.1 lacked too, {counts['skipped']} files skipped"
     )
     return int(counts["NOT MENDED"] > 0)
+
+
+@contextlib.contextmanager
+def _without_the_collector() -> Iterator[None]:
+    """Keep the collector from visiting all of torch again and again while files are parsed."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _files_of(target: str) -> list[Source]:
@@ -84,28 +97,42 @@ def _report(files: Sequence[Source], rows: Rows) -> Iterator[tuple[str, str]]:
         try:
             text = source.file.read_bytes()
             tree = sources.parse(text, str(source.file))
-            if b"torch" in text:
-                findings[source] = _findings_in(tree, rows)
-                added.update(assigned_in(tree))
         except sources.UNREADABLE as error:
             yield "skipped", f"{source.file}: skipped, since it cannot be parsed: {error}"
-    importers = Importers(files)
+            continue
+        if b"torch" in text:
+            findings[source] = _findings_in(tree, rows)
+            added.update(assigned_in(tree))
     for source, found in findings.items():
         for line, state, lack in found:
             if lack.name in added and lack.error is AttributeError:
                 continue
-            if state == "NOT MENDED" and importers.all_guard(source.module, lack.error, line):
-                state = "guarded"
             yield state, f"{source.file}:{line}: [{state}] {lack.text}"
 
 
 def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
-    guards, findings = Guards(tree), set[Finding]()
-    for use in uses_in(tree):
-        for lack in _lacks_of(use, rows):
-            is_guarded = not lack.is_mended and guards.cover(use.line, lack.error)
-            state: State = "guarded" if is_guarded else "NOT MENDED"
-            findings.add(Finding(use.line, "redirected" if lack.is_mended else state, lack))
+    lacks = [
+        (use.line, lack, use.has_default) for use in uses_in(tree) for lack in _lacks_of(use, rows)
+    ]
+    for name, line in backends_named_in(tree):
+        if has_lost_backend(name):
+            text = f"the backend {name!r} is gone: torch.compiler.list_backends() has the others"
+            lacks.append((line, Lack(name, text, False, RuntimeError), False))
+    guards = Guards(tree) if lacks else None
+    findings = set()
+    for line, lack, has_default in lacks:
+        state: State = "NOT MENDED"
+        if lack.is_mended:
+            state = "redirected"
+        elif (
+            lack.error in _FOR_A_NAME
+            and not row_for(lack.name, rows)
+            and was_never_there(lack.name)
+        ):
+            state = "never there"
+        elif has_default or (guards and guards.cover(line, lack.name, lack.error)):
+            state = "guarded"
+        findings.add(Finding(line, state, lack))
     return sorted(findings, key=lambda finding: (finding.line, finding.lack.text))
 
 
@@ -130,6 +157,9 @@ def _missing_name(use: Use, missing: str, rows: Rows) -> Lack:
     if error is ImportError and missing != use.name:
         error = ModuleNotFoundError
     if row and row.target and resolves(row.target):
+        if not use.can_be_redirected:
+            text = f"{name} is gone, and is not redirected in a string: use {row.target}"
+            return Lack(missing, text, False, error)
         return Lack(missing, f"{name} is gone. compat gives {row.target}", True, error)
     advice = advice_for(missing)
     if row:

@@ -7,14 +7,18 @@ import difflib
 import functools
 import importlib
 import inspect
+import json
+import lzma
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._vendors.names import is_torchs
+from .._dynamo.registry import registered_names
+from .._vendors.names import ROOT, is_torchs
 
-# Below these, packages register operators and classes of their own, and their devices' modules.
-_OPEN = ("ops", "classes", "version", "hpu", "mlu", "musa", "npu", "sdaa", "supa", "xla")
+# Below these, packages register operators and classes of their own.
+_OPEN = ("ops", "classes")
 _UNKNOWN = object()
 
 
@@ -56,13 +60,41 @@ def look_up(name: str) -> Found:
     return Found("", _UNKNOWN)
 
 
+@functools.cache
+def _reference() -> dict[str, str]:
+    """Return by module the names that torch 2.3.1 had. `reference_facts.py` lists them."""
+    content = Path(__file__).with_name("reference_modules.json.xz").read_bytes()
+    names: dict[str, str] = json.loads(lzma.decompress(content))
+    return names
+
+
+def was_never_there(missing: str) -> bool:
+    """Tell whether it is certain that torch 2.3.1 lacked this name too."""
+    parent, _, last = missing.rpartition(".")
+    if missing in _reference():
+        return False
+    if parent in _reference():
+        return _reference()[parent] != "?" and last not in _reference()[parent].split()
+    owner = look_up(parent).value
+    if "." in parent and was_never_there(parent):
+        return True
+    if isinstance(owner, type):  # The list does not say which class had an attribute.
+        return last not in _reference()["<classes>"].split()
+    return False
+
+
+def has_lost_backend(name: str) -> bool:
+    """Tell whether torch 2.3.1 came with a backend of this name, and this torch does not."""
+    return name in _reference()["<backends>"].split() and name not in registered_names()
+
+
 def resolves(target: str) -> bool:
     """Tell whether a row's target exists. One outside torch and compat is taken on trust."""
     return not (_is_known(target) and look_up(target).missing)
 
 
 def _is_known(name: str) -> bool:
-    return is_torchs(name) or name.startswith("compat.")
+    return is_torchs(name) or name.startswith(f"{ROOT}.")
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 
 from .. import __version__
 from .._base.code import Code
+from .._runtime.weights import written_pages
 from ..backend import wrap
 from ..errors import CompatWarning
 from .features import FEATURES, Gated
@@ -59,6 +60,10 @@ def check_features() -> int:
         ),
     }
     print(f"dynamo-compat {__version__} on torch {torch.__version__}")
+    if written_pages.is_available():
+        print("Copied weights are compared where the kernel says that they have been written.")
+    else:
+        print("Copied weights are compared by whole digests, since the kernel reports no writes.")
     for title, (program, args) in examples.items():
         print(f"\n{title}")
         print(f"without the shim: {observe(program, args, lambda backend: backend)}")

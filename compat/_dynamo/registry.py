@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import functools
 import importlib.metadata
+import sys
+import traceback
 import types
+from collections.abc import Callable
+from typing import Any
 
 import torch
-import wrapt
 
 from .._base import static
 from .._base.boundary import call_outside
-from .._base.code import Code
 from .inductor import INDUCTOR
 from .release import since
 
 # Dynamo looks these up on a backend. It takes `backend_ctx_ctor` from the instance's dict alone.
 HOOKS = ("reset", "compiler_name", "get_compiler_config", "_dynamo_backend_init")
 INSTANCE_HOOKS = ("backend_ctx_ctor",)
+# Where Dynamo's own wrappers keep the backend.
+_INNER_BACKEND = (
+    "_torchdynamo_orig_backend",
+    "_torchdynamo_orig_callable",
+    "compiler_fn",
+    "backend_compile_fn",
+)
 _TORCHS_BACKENDS = ("torch._dynamo.backends.", "torch._inductor.", "torch._functorch.")
 
 
@@ -70,7 +79,8 @@ def takes_a_backend(function: object) -> bool:
     is_method = static.is_a(function, types.MethodType)
     if is_method and function.__func__ is torch.nn.Module.compile:  # type: ignore[attr-defined]
         return True
-    return function is torch.compile or takes_the_backend_first(function)
+    is_compile = function is torch.compile or function is torch.compiler.compile
+    return is_compile or takes_the_backend_first(function)
 
 
 def takes_the_backend_first(function: object) -> bool:
@@ -84,21 +94,49 @@ def registers_a_backend(function: object) -> bool:
     return function is torch._dynamo.register_backend
 
 
-def load_through(entry_point: importlib.metadata.EntryPoint, convert: Code) -> None:
-    """Have Dynamo register `convert(backend)` when it loads the entry point."""
-    registry, name = torch._dynamo.backends.registry, entry_point.name
+def is_registry_frame(frame: types.FrameType) -> bool:
+    """Tell whether the frame runs the code by which Dynamo looks up a backend's name."""
+    return frame.f_globals.get("__name__") == "torch._dynamo.backends.registry"
 
-    def register_once_imported(_: object) -> None:
-        if name not in torch.compiler.list_backends(exclude_tags=()):
-            registry.register_backend(convert(entry_point.load()), name)
 
-    def load() -> object:
-        backend = entry_point.load()
-        # If the package has just registered the name itself, Dynamo would refuse it as a duplicate.
-        return registry._COMPILER_FNS.pop(name, None) or convert(backend)
+def is_loaded(name: str) -> bool:
+    """Tell whether a backend has been registered under this name, and not only an entry point."""
+    module: Any = torch._dynamo.backends.registry
+    return name in (module._COMPILER_FNS if since(5) else module._BACKENDS)
 
-    if since(5):  # The registry holds each entry point until its name is looked up.
-        registry._discover_entrypoint_backends()
-        registry._BACKENDS[name] = types.SimpleNamespace(load=load)  # type: ignore[assignment]
-    else:
-        wrapt.register_post_import_hook(register_once_imported, entry_point.module)
+
+def defining_modules(backend: object) -> list[str]:
+    """Return the Python modules that define a backend, or its compilers if it has any."""
+    if static.is_a(backend, functools.partial):
+        return defining_modules(static.stored(backend, "func"))
+    if static.is_a(backend, types.MethodType):
+        return defining_modules(static.stored(backend, "__func__"))
+    if compilers := compilers_of(backend):
+        return [module for compiler in compilers for module in defining_modules(compiler)]
+    return [static.module_name(backend)]
+
+
+def after_each_compilation(function: Callable[[types.CodeType, object], None]) -> None:
+    """Have Dynamo call the function with each code that it has compiled, and with its backend.
+
+    This is a hook for bytecode, since `torch.compiler.reset` removes Dynamo's other callbacks.
+    """
+
+    def call_with_backend(code: types.CodeType, new_code: types.CodeType) -> None:
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        dynamos = (
+            f for f in frames if f.f_globals.get("__name__") == "torch._dynamo.convert_frame"
+        )
+        backend = next(filter(None, (f.f_locals.get("compiler_fn") for f in dynamos)), None)
+        function(code, _inside_dynamos_wrappers(backend))
+
+    torch._dynamo.convert_frame.register_bytecode_hook(call_with_backend)
+
+
+def _inside_dynamos_wrappers(backend: Any) -> object:
+    holder = getattr(backend, "__self__", backend)  # DDP's splitter is a bound method.
+    if static.from_torch(holder):
+        for name in _INNER_BACKEND:
+            if name in static.instance_dict(holder):
+                return _inside_dynamos_wrappers(getattr(holder, name))
+    return backend

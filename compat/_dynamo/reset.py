@@ -1,9 +1,11 @@
-"""Empty Dynamo's caches safely."""
+"""Empty Dynamo's caches safely, and hear when one of them is full."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -30,3 +32,27 @@ def _weak_copy(table: dict[int, Any]) -> weakref.WeakValueDictionary[int, Any]:
         with contextlib.suppress(TypeError):  # None stands for no backend.
             copy[key] = value
     return copy
+
+
+@contextlib.contextmanager
+def hearing_of_limits(listener: Callable[[str], None]) -> Iterator[None]:
+    """Tell the listener of each function that Dynamo gives up at its recompile limit.
+
+    Dynamo only logs that. The listener gets its words for the function: `'name' (file:line)`.
+    """
+
+    def listen(record: logging.LogRecord) -> bool:
+        if str(record.msg).startswith("torch._dynamo hit config."):
+            listener(record.getMessage().partition("function: ")[2].partition("\n")[0])
+        return record.levelno >= level
+
+    logger = logging.getLogger("torch._dynamo.convert_frame")
+    own_level = logger.level
+    level = logger.getEffectiveLevel()
+    logger.addFilter(listen)
+    logger.setLevel(min(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        logger.setLevel(own_level)
+        logger.removeFilter(listen)

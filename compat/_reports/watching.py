@@ -17,7 +17,7 @@ from .._base.problem import Problem, as_problem, summary_of
 from .._dynamo.graphs import attribute_of, without_lazy_forward
 from .._dynamo.inputs import placeholders
 from .._dynamo.layer_copies import tensors_of
-from .._dynamo.reset import reset_dynamo
+from .._dynamo.reset import hearing_of_limits, reset_dynamo
 from .._records import Received
 from .._rewrite.editor import TRANSLATED, ModelState
 from .._rewrite.layout import Layout
@@ -28,6 +28,10 @@ from .counts import Tally, count_call_without_backend
 from .report import GraphReport, Report, Row
 
 logger = logging.getLogger("compat")
+_GIVEN_UP = (
+    "Dynamo has reached its recompile limit, and runs further cases of this function without the "
+    "backend. See TORCH_LOGS=recompiles"
+)
 
 
 class Seen(NamedTuple):
@@ -40,6 +44,7 @@ class Seen(NamedTuple):
     places: Mapping[str, str]
     # The backend has raised for the graph that was announced last.
     is_refusal: bool = False
+    function: TracedFunction | None = None
 
 
 # Shared by all threads, as a test may compile in any.
@@ -54,9 +59,26 @@ def watching(watcher: Callable[[Seen], None]) -> Iterator[None]:
     except Exception as error:
         outcome = "Graphs that are already compiled would be missed"
         raise CompatError(f"{as_problem(error, 'reset Dynamo', outcome).text}.") from error
-    _watchers[token := object()] = watcher
+    functions: dict[str, str] = {}
+
+    def watch(seen: Seen) -> None:
+        if seen.function:
+            functions[f"({seen.function.file}:{seen.function.line})"] = seen.function.name
+        watcher(seen)
+
+    def tell_of_limit(description: str) -> None:
+        # Dynamo may also give up a function that has another backend.
+        files = {place.rpartition(":")[0] for place in functions}
+        if any(file in description for file in files):
+            place = description[description.find("(") :]
+            notes = (_GIVEN_UP,)
+            name = functions.get(place, description)
+            watcher(Seen(None, GraphReport(name, "fallback", (), (), notes=notes), {}))
+
+    _watchers[token := object()] = watch
     try:
-        yield
+        with hearing_of_limits(tell_of_limit):
+            yield
     finally:
         del _watchers[token]
 
@@ -177,7 +199,7 @@ def announce(
         notes=tuple(describing.notes(gm)),
         tally=tally,
     )
-    tell(Seen(graph, report, places))
+    tell(Seen(graph, report, places, function=function))
     return report
 
 

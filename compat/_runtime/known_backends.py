@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-from .._base import static
 from .._dynamo import registry
 
 
@@ -22,9 +20,11 @@ class Vendor(NamedTuple):
     is_torchs_own: bool = False
 
 
-# By the name under which each is imported. The comment has the release that was read.
+# By the name under which each is imported, which only turbine has changed in its later releases.
+# The comment has the release that was read.
 VENDORS = {
     "hidet": Vendor(reads_graph=True),  # 0.4.1
+    "iree.turbine": Vendor(reads_graph=True, misreads_floats=True),  # iree-turbine 2.9.0
     "intel_npu_acceleration_library": Vendor(reads_graph=True),  # 1.3.0
     # 2024.2. It traces in a FakeTensorMode of its own, which clashes with Dynamo's.
     "openvino": Vendor(reads_graph=True, isolate=True, bare_option="model_caching"),
@@ -38,8 +38,6 @@ VENDORS = {
 
 def vendor_of(backend: object) -> Vendor:
     """Return what is known of a backend, by the package that defines it or its compilers."""
-    if static.is_a(backend, functools.partial):
-        return _listed(static.stored(backend, "func"))
     if compilers := registry.compilers_of(backend):
         first, *others = map(vendor_of, compilers)
         return first if all(other.reads_graph for other in others) else Vendor()
@@ -49,4 +47,6 @@ def vendor_of(backend: object) -> Vendor:
 
 
 def _listed(backend: object) -> Vendor:
-    return VENDORS.get(static.module_name(backend).partition(".")[0], Vendor())
+    module = registry.defining_modules(backend)[0]
+    packages = (name for name in VENDORS if f"{module}.".startswith(f"{name}."))
+    return VENDORS.get(next(packages, ""), Vendor())

@@ -6,18 +6,13 @@ Only the call changes. The package still holds torch's own functions, and may pa
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import inspect
 import sys
-from collections.abc import Sequence
 from typing import Any
-
-import wrapt
 
 from .._base.code import Code
 from .names import DROPPED_KEYWORDS, REPLACED, is_dropped
-from .packages import Package, package_of
-from .sources import is_inside
+from .packages import Package
 
 
 def adapted(package: Package, callee: Any) -> Any:
@@ -25,16 +20,24 @@ def adapted(package: Package, callee: Any) -> Any:
     if _is_left_alone():
         return callee
     from .. import aot
-    from .._dynamo import registry
 
-    if registry.takes_a_backend(callee):
-        return functools.partial(_compile, package, callee)
-    if registry.registers_a_backend(callee):
-        return functools.partial(_register, package, callee)
     if callee is aot.core_aten_decompositions:
         return _core_table_for_export
     if any(callee is getattr(aot, name) for name in REPLACED):
         return functools.partial(_call_compats_or_torchs, package, callee)
+    return with_wrapped_backend(callee, functools.partial(wrapped, package))
+
+
+def with_wrapped_backend(callee: Any, wrap_backend: Code) -> Any:
+    """Return the function, or if torch takes a backend through it, one that wraps that first."""
+    if _is_left_alone():
+        return callee
+    from .._dynamo import registry
+
+    if registry.takes_a_backend(callee):
+        return functools.partial(_compile, wrap_backend, callee)
+    if registry.registers_a_backend(callee):
+        return functools.partial(_register, wrap_backend, callee)
     return callee
 
 
@@ -78,39 +81,24 @@ def wrapped(package: Package, backend: Any) -> Any:
     return result
 
 
-def _compile(package: Package, function: Code, /, *args: Any, **kwargs: Any) -> Any:
+def _compile(wrap_backend: Code, function: Code, /, *args: Any, **kwargs: Any) -> Any:
     from .._dynamo import registry
 
     if "backend" in kwargs:
-        kwargs["backend"] = wrapped(package, kwargs["backend"])
+        kwargs["backend"] = wrap_backend(kwargs["backend"])
     elif args and registry.takes_the_backend_first(function):
-        args = (wrapped(package, args[0]), *args[1:])
+        args = (wrap_backend(args[0]), *args[1:])
     return function(*args, **kwargs)
 
 
 def _register(
-    package: Package, register: Code, /, compiler_fn: Any = None, *args: Any, **kwargs: Any
+    wrap_backend: Code, register: Code, /, compiler_fn: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """Register the backend wrapped. The package itself keeps the bare one."""
     if compiler_fn is None:
-        return functools.partial(_register, package, register(None, *args, **kwargs))
-    register(wrapped(package, compiler_fn), *args, **kwargs)
+        return functools.partial(_register, wrap_backend, register(None, *args, **kwargs))
+    register(wrap_backend(compiler_fn), *args, **kwargs)
     return compiler_fn
-
-
-def wrap_entry_points(packages: Sequence[str]) -> None:
-    """Have Dynamo wrap the backends that these packages' entry points name."""
-    for entry_point in importlib.metadata.entry_points(group="torch_dynamo_backends"):
-        if any(is_inside(entry_point.module, package) for package in packages):
-            hook = functools.partial(_wrap_entry_point, entry_point)
-            wrapt.register_post_import_hook(hook, "torch._dynamo")
-
-
-def _wrap_entry_point(entry_point: importlib.metadata.EntryPoint, _: object) -> None:
-    from .._dynamo import registry
-
-    if package := package_of(entry_point.module):
-        registry.load_through(entry_point, functools.partial(wrapped, package))
 
 
 def _core_table_for_export() -> object:

@@ -6,7 +6,7 @@ import ast
 import functools
 import linecache
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ def fallbacks_in(tree: ast.Module) -> list[Fallback]:
     return found
 
 
-def lines_of(block: list[ast.stmt]) -> range:
+def lines_of(block: Sequence[ast.stmt | ast.expr]) -> range:
     return range(block[0].lineno, (block[-1].end_lineno or block[-1].lineno) + 1)
 
 

@@ -8,12 +8,16 @@ import importlib.machinery
 import importlib.metadata
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
+from typing import Any, SupportsIndex
+
+import wrapt
 
 from ..errors import CompatWarning, OptionError
-from . import calls, loaders, rewriter, sources
+from . import entry_points, loaders, program, rewriter, sources
 from .names import ROWS, TORCH_PACKAGES, Rows, is_dotted_name
 from .packages import Package, package_of, redirected
 
@@ -25,17 +29,35 @@ class _Finder(importlib.abc.MetaPathFinder):
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         package = package_of(name)
-        if package is None:
+        if package is None and not program.may_have(name):
             return None
         # The finders ahead of this one have been asked already, or are waiting for its answer.
         spec = sources.find_spec(name, path, sys.meta_path[sys.meta_path.index(self) + 1 :])
         # A finder such as wrapt's asks all finders again, and so may have come back here.
-        if spec and spec.loader and not loaders.is_rewriting(spec.loader):
-            _have_rewritten(spec, package)
+        if spec is None or spec.loader is None or loaders.is_rewriting(spec.loader):
+            return spec
+        if package is not None:
+            rewrite = functools.partial(rewriter.rewrite, module=spec.name, rows=package.rows)
+            _have_rewritten(spec, package.may_use_names, rewrite)
+        elif spec.has_location and spec.origin and program.is_part(spec.origin, name):
+            _have_rewritten(spec, program.may_give_a_backend, program.rewrite)
         return spec
 
 
-def _have_rewritten(spec: ModuleSpec, package: Package) -> None:
+class _KeepingFinderFirst(list[Any]):
+    """A `sys.meta_path` in which nothing gets ahead of compat's finder, which asks all others.
+
+    pytest puts its finder first, and would import a package that has a plugin all by itself.
+    """
+
+    def insert(self, index: SupportsIndex, finder: Any) -> None:
+        is_ahead = index == 0 and self[:1] == [_finder] and loaders.is_pytests(finder)
+        super().insert(1 if is_ahead else index, finder)
+
+
+def _have_rewritten(
+    spec: ModuleSpec, may_need_it: Callable[[str], bool], rewrite: loaders.Rewrite
+) -> None:
     """Give the module a loader that rewrites it, if it needs one."""
     loader = loaders.with_source(spec)
     reader = loaders.innermost(loader)
@@ -44,10 +66,9 @@ def _have_rewritten(spec: ModuleSpec, package: Package) -> None:
             text = f"{spec.name} is not redirected, since {type(reader).__name__} gives no source."
             warnings.warn(f"{text} Import it without that loader.", CompatWarning, stacklevel=1)
         return
-    rewrite = functools.partial(rewriter.rewrite, module=spec.name, rows=package.rows)
     try:
         source = reader.get_source(spec.name) or ""
-        is_needed = package.may_use_names(source) and rewrite(sources.parse(source, spec.name))
+        is_needed = may_need_it(source) and rewrite(sources.parse(source, spec.name))
     except (ImportError, SyntaxError, ValueError):  # The loader will tell of it, or cope with it.
         return
     if is_needed:
@@ -72,8 +93,17 @@ def install(packages: Sequence[str], rows: Rows, options: Mapping[str, object]) 
             redirected[name] = Package(name, rows, options)
     if _is_torch_2_3() and not asks_for_more:
         return
-    calls.wrap_entry_points(packages)
+    entry_points.wrap_entry_points(packages)
+    wrapt.register_post_import_hook(program.warn_of_bare_backends, "torch._dynamo")
     sys.meta_path[:] = [_finder, *(other for other in sys.meta_path if other is not _finder)]
+
+
+def include_program(folder: str) -> None:
+    """Also wrap the packages' backends where a module in this folder gives them to torch."""
+    if _finder in sys.meta_path:
+        program.folders.add(Path(folder).resolve())
+        others = (other for other in sys.meta_path if other is not _finder)
+        sys.meta_path = _KeepingFinderFirst([_finder, *others])
 
 
 def _is_torch_2_3() -> bool:

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 import functools
 import importlib.machinery
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType
 from typing import Any, NoReturn
 
+from . import sources
+
+# Python lets source text nest three times as deep as a tree.
+_DEEPER_FOR_TEXT = 3
 # Rewrites a tree in place.
 Rewrite = Callable[[ast.Module], object]
 
@@ -26,9 +33,14 @@ def _inner_loaders(loader: Any) -> dict[str, Any]:
     return {n: v for n, v in attributes.items() if v is not loader and hasattr(v, "exec_module")}
 
 
+def is_pytests(finder_or_loader: object) -> bool:
+    """Tell whether it is the hook with which pytest rewords assertions."""
+    return type(finder_or_loader).__module__.startswith("_pytest.")
+
+
 def with_source(spec: ModuleSpec) -> Any:
     """Return the module's loader. That of pytest, which only rewords assertions, has no source."""
-    if type(spec.loader).__module__.startswith("_pytest.") and spec.origin:
+    if is_pytests(spec.loader) and spec.origin:
         return importlib.machinery.SourceFileLoader(spec.name, spec.origin)
     return spec.loader
 
@@ -65,14 +77,34 @@ def _source_to_code(
     *more: Any,
     **named: Any,
 ) -> Any:
-    rewrite(tree := ast.parse(data, path))
-    try:
-        return loader.source_to_code(tree, path, *more, **named)
-    except (TypeError, AttributeError):  # Unlike Python's own loaders, it takes no tree.
-        return loader.source_to_code(ast.unparse(tree).encode(), path, *more, **named)
+    rewrite(tree := sources.parse(data, path))
+    with _compiling_quietly():
+        try:
+            return loader.source_to_code(tree, path, *more, **named)
+        except (TypeError, AttributeError):  # Unlike Python's own loaders, it takes no tree.
+            return loader.source_to_code(ast.unparse(tree).encode(), path, *more, **named)
 
 
 def _get_code(loader: Any, rewrite: Rewrite, name: str) -> CodeType:
     path = loader.get_code(name).co_filename
-    rewrite(tree := ast.parse(loader.get_source(name), path))
-    return compile(tree, path, "exec", dont_inherit=True)
+    rewrite(tree := sources.parse(loader.get_source(name), path))
+    return compile_tree(tree, path)
+
+
+def compile_tree(tree: ast.Module, path: str) -> CodeType:
+    """Compile a rewritten module."""
+    with _compiling_quietly():
+        return compile(tree, path, "exec", dont_inherit=True)
+
+
+@contextlib.contextmanager
+def _compiling_quietly() -> Iterator[None]:
+    """Compile as if from cached bytecode: without warnings, and as deep as source text may nest."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(limit * _DEEPER_FOR_TEXT)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        sys.setrecursionlimit(limit)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ..errors import OptionError
 
+# The name of this package, which is another one in a program that has its own `compat`.
+ROOT = __name__.partition(".")[0]
 TORCH_PACKAGES = ("torch", "functorch")
 # By each function of `compat.aot`, the modules from which a package may take torch's.
 _PROXY_TENSOR = "torch.fx.experimental.proxy_tensor"
@@ -76,13 +78,13 @@ Rows = Mapping[str, Row]
 _TORCHAO = "the package torchao has it, in torchao.quantization.pt2e"
 ROWS: Rows = {
     **{
-        f"{module}.{name}": Row(f"compat.aot.{name}", always=True)
+        f"{module}.{name}": Row(f"{ROOT}.aot.{name}", always=True)
         for name, modules in REPLACED.items()
         for module in modules
     },
     **{f"{old}.{n}": Row(f"{new}.{n}") for (old, new), names in _MOVED.items() for n in names},
     **{
-        f"torch.fx.experimental.symbolic_shapes.{name}": Row(f"compat._dynamo.hints.{name}")
+        f"torch.fx.experimental.symbolic_shapes.{name}": Row(f"{ROOT}._dynamo.hints.{name}")
         for name in _REWRITTEN
     },
     f"{_PROXY_TENSOR}.maybe_disable_fake_tensor_mode": Row(

@@ -80,11 +80,14 @@ def imported_name(node: ast.Import | ast.ImportFrom, alias: ast.alias) -> str:
 
 
 def statements_in(node: ast.AST) -> Iterator[ast.AST]:
-    """Yield the statements at any depth. This is much faster than visiting every node."""
-    for field in ("body", "handlers", "orelse", "finalbody", "cases"):
-        for statement in getattr(node, field, ()):
+    """Yield the statements at any depth, in order. This is much faster than visiting every node."""
+    waiting = [node]
+    while waiting:
+        statement = waiting.pop()
+        if statement is not node:
             yield statement
-            yield from statements_in(statement)
+        for field in ("cases", "finalbody", "orelse", "handlers", "body"):
+            waiting += reversed(getattr(statement, field, ()))
 
 
 def patched_names(tree: ast.Module) -> tuple[set[str], set[str]]:

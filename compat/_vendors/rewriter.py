@@ -10,7 +10,7 @@ import ast
 from typing import Literal, NamedTuple, TypeVar
 
 from .fallbacks import last_name
-from .names import DROPPED_KEYWORDS, Rows, is_torchs, last_part, row_for
+from .names import DROPPED_KEYWORDS, ROOT, Rows, is_torchs, last_part, row_for
 from .reading import Imports, imported_name
 
 GLOBAL = "__compat__"
@@ -36,10 +36,10 @@ class Use(NamedTuple):
 def rewrite(tree: ast.Module, module: str, rows: Rows) -> bool:
     """Rewrite the tree in place, and return whether it has changed."""
     rewriter = _Rewriter(rows, Imports(tree))
-    rewriter.visit(tree)
+    rewriter.visit_all(tree)
     if rewriter.is_changed:
         uses = {attribute: tuple(use) for use, attribute in rewriter.attributes.items()}
-        lookup = "__import__('compat._vendors.lookup', fromlist=['*'])"
+        lookup = f"__import__('{ROOT}._vendors.lookup', fromlist=['*'])"
         # A docstring and imports from `__future__` must stay first.
         position = next(i for i, node in enumerate(tree.body) if not _is_preamble(node))
         header = f"{GLOBAL} = {lookup}.replacements({module!r}, {uses!r})"
@@ -57,6 +57,18 @@ class _Rewriter(ast.NodeTransformer):
         self._rows, self._imports = rows, imports
         self.attributes: dict[Use, str] = {}
         self.is_changed = False
+        self._unvisited: list[ast.AST] = []
+
+    def visit_all(self, tree: ast.Module) -> None:
+        """Visit every node without recursion, which a long chain of `elif` would exhaust."""
+        self._unvisited.append(tree)
+        while self._unvisited:
+            super().generic_visit(self._unvisited.pop())
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        """Leave the node's children for later."""
+        self._unvisited.append(node)
+        return node
 
     def _replacement(self, name: str, how: How) -> str:
         """Return the source of the expression that gives the name's replacement."""

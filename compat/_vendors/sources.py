@@ -14,6 +14,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import NamedTuple
 
+# The finders of these packages ask all others again, and import the parents for that.
+_ASK_AGAIN = (__name__.partition(".")[0], "wrapt")
 File = Path | zipfile.Path
 # What reading and parsing a file may raise. The last two are for code that is nested too deeply.
 UNREADABLE = (OSError, SyntaxError, ValueError, RecursionError, MemoryError)
@@ -52,12 +54,19 @@ def find_spec(
 
 def locate(package: str) -> ModuleSpec | None:
     """Find a package or module, without importing it or its parents."""
-    first, *parts = package.split(".")
-    spec = find_spec(first, None, sys.meta_path)
+    name, *parts = package.split(".")
+    spec = find_spec(name, None, sys.meta_path)
+    # An editable install has a finder of its own, which knows a namespace's part by its full name.
+    own_finders = [
+        f for f in sys.meta_path if type(f).__module__.partition(".")[0] not in _ASK_AGAIN
+    ]
+    own_finders = [f for f in own_finders if f is not importlib.machinery.PathFinder]
     for part in parts:
-        # By its last part alone, since a namespace package would look for its imported parent.
+        name = f"{name}.{part}"
         folders = list(spec.submodule_search_locations or ()) if spec else []
+        # By its last part alone, since a namespace package would look for its imported parent.
         spec = importlib.machinery.PathFinder.find_spec(part, folders)
+        spec = spec or find_spec(name, folders, own_finders)
     return spec
 
 

@@ -2,12 +2,17 @@
 
 python tests/scripts/reference_facts.py aten > compat/_aten/reference.json
 python tests/scripts/reference_facts.py names > compat/_reports/reference_names.json
+python tests/scripts/reference_facts.py modules | xz > compat/_commands/reference_modules.json.xz
 """
 
 import collections
+import contextlib
+import importlib
 import json
+import re
 import sys
 import types
+from pathlib import Path
 
 import torch
 import torch._dynamo
@@ -87,5 +92,43 @@ def names():
     }
 
 
+def modules():
+    """The names in each module, or "?" if it cannot be imported. Also classes' and backends'."""
+    found, in_classes = {}, set()
+    backends = torch.compiler.list_backends(exclude_tags=())
+
+    def add(name, module):
+        members = dict.fromkeys(dir(module)) | vars(module)
+        settings = vars(module).get("_config", ()) if name.endswith(".config") else ()
+        for dotted in (f"{name}.{setting}" for setting in settings):
+            while dotted != name:
+                dotted, _, last = dotted.rpartition(".")
+                found.setdefault(dotted, set()).add(last)
+        found.setdefault(name, set()).update(members, vars(module).get("_lazy_modules", ()))
+        for key, value in members.items():
+            if isinstance(value, type):
+                in_classes.update(dir(value), dir(type(value)))
+            elif isinstance(value, types.ModuleType) and value.__name__ == f"{name}.{key}":
+                add(value.__name__, value)
+
+    for package in ("torch", "functorch"):
+        root = Path(importlib.import_module(package).__file__).parent
+        for file in sorted(root.rglob("*.py")):
+            parts = file.relative_to(root.parent).with_suffix("").parts
+            name = ".".join(parts).removesuffix(".__init__")
+            found.setdefault(name, "?")
+    for name in [name for name in found if not re.search("__main__|testing._int|example", name)]:
+        with contextlib.suppress(BaseException), contextlib.redirect_stdout(sys.stderr):
+            importlib.import_module(name)
+    for name in [name for name in found if name in sys.modules]:
+        found[name] = set()
+    for name in [name for name in found if name in sys.modules]:
+        add(name, sys.modules[name])
+    operators = torch._C._jit_get_all_schemas()
+    found["torch.ops.aten"] = {s.name[6:] for s in operators if s.name.startswith("aten::")}
+    found |= {"<classes>": in_classes, "<backends>": backends}
+    return {name: " ".join(sorted(found[name])) for name in sorted(found)}
+
+
 if __name__ == "__main__":
-    print(json.dumps({"aten": aten, "names": names}[sys.argv[1]](), indent=0))
+    print(json.dumps({"aten": aten, "names": names, "modules": modules}[sys.argv[1]](), indent=0))

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from compat import aot
 from compat._aten import reference
+from compat._runtime.weights import device_digest
+from compat._runtime.weights.digest import Snapshot
 from compat.backend import inductor, wrap
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -121,3 +123,24 @@ def test_checkpointed_dropout_without_generators():
 
     with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
         assert not new_operators(function, leaf(32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+@pytest.mark.parametrize("has_triton", [True, False])
+def test_a_snapshot_sees_any_change_on_the_device(dtype, has_triton, monkeypatch):
+    if not has_triton:
+        monkeypatch.setattr(device_digest, "_has_kernel", lambda device: False)
+    sizes = [1, 3, 4, 1000, 16384, 16385, 70_001, 2**21]
+    weights = {str(n): (torch.rand(n, device="cuda") * 100 + 1).to(dtype) for n in sizes}
+    weights["strided"] = torch.ones(1, device="cuda", dtype=dtype).expand(4)
+    weights["transposed"] = weights["16384"].clone().view(128, 128).T
+    for name, weight in weights.items():
+        for index in {0, len(weight) // 2, len(weight) - 1}:
+            snapshot = Snapshot(weights)
+            assert not snapshot.updated() and not snapshot.updated()
+            weight[index] += 1
+            assert snapshot.updated() == {name}
+    snapshot = Snapshot(weights)
+    assert not snapshot.updated()
+    weights["2097152"].copy_(weights["2097152"].roll(65536))
+    assert snapshot.updated() == {"2097152"}

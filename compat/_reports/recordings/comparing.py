@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -28,12 +29,23 @@ def compare(
     recorded: Sequence[Received], received: Sequence[Received], accepted: Collection[str]
 ) -> list[Finding]:
     """Return the differences, pairing each recorded graph with the nearest received one."""
+    # A graph that has come again as it was recorded needs no search for its nearest.
+    unchanged = set(recorded) & set(received)
+    # For each function and set of inputs: by their first use, the orders that were recorded.
+    namesakes: dict[object, dict[object, set[object]]] = {}
+    for graph in recorded:
+        orders = namesakes.setdefault((graph.function, frozenset(graph.inputs)), {})
+        orders.setdefault(graph.first_use, set()).add(graph.inputs)
 
     def is_same_function(old: Received, new: Received) -> bool:
-        return old.function == new.function and _is_same_namesake(old, new, recorded)
+        """Tell whether two graphs are the same function's, by name and then by first use."""
+        if old.function != new.function:
+            return False
+        orders = namesakes[old.function, frozenset(old.inputs)].get(new.first_use, set())
+        return old.first_use == new.first_use or orders <= {old.inputs}
 
     findings, missing, added = _pair(
-        in_order(recorded), in_order(received), is_same_function, accepted
+        in_order(recorded), in_order(received), is_same_function, accepted, unchanged
     )
     missing = [old for old in missing if not _is_accepted(_unpaired(old, None), accepted)]
     added = [new for new in added if not _is_accepted(_unpaired(None, new), accepted)]
@@ -47,28 +59,60 @@ def _pair(
     received: list[Received],
     may_pair: Callable[[Received, Received], bool],
     accepted: Collection[str],
+    unchanged: Collection[Received] = (),
 ) -> tuple[list[Finding], list[Received], list[Received]]:
     """Return the differences within pairs, and the recorded and received graphs that are left."""
-    by_pair: dict[tuple[Received, Received], list[Finding]] = {}
-    for old, new in itertools.product(recorded, received):
-        if may_pair(old, new):
-            findings = (Finding(difference, old, new) for difference in _differences(old, new))
-            by_pair[old, new] = [f for f in findings if not _is_accepted(f, accepted)]
+
+    @functools.cache
+    def findings_of(old: Received, new: Received) -> list[Finding] | None:
+        if not may_pair(old, new):
+            return None
+        findings = (Finding(difference, old, new) for difference in _differences(old, new))
+        return [finding for finding in findings if not _is_accepted(finding, accepted)]
 
     def distance(pair: tuple[Received, Received]) -> tuple[bool, bool, int]:
         old, new = pair
-        return old.identity != new.identity, len(old.inputs) != len(new.inputs), len(by_pair[pair])
+        count = len(findings_of(old, new) or ())
+        return old.identity != new.identity, len(old.inputs) != len(new.inputs), count
 
-    equal = [pair for pair, findings in by_pair.items() if not findings]
-    missing = [old for old in recorded if all(old is not other for other, _ in equal)]
-    added = [new for new in received if all(new is not other for _, other in equal)]
+    def lacks_an_equal(graph: Received, others: _ByLikeness, is_recorded: bool) -> bool:
+        if graph in unchanged:
+            return False
+        pairs = ((graph, other) if is_recorded else (other, graph) for other in others.near(graph))
+        return all(findings_of(*pair) != [] for pair in pairs)
+
+    all_recorded = _ByLikeness(recorded)
+    all_received = _ByLikeness(received)
+    missing = [old for old in recorded if lacks_an_equal(old, all_received, is_recorded=True)]
+    added = [new for new in received if lacks_an_equal(new, all_recorded, is_recorded=False)]
+    pairs = (pair for pair in itertools.product(missing, added) if findings_of(*pair))
     result: list[Finding] = []
-    for old, new in sorted(by_pair, key=distance):
-        if old in missing and new in added:
-            result += by_pair[old, new]
-            missing.remove(old)
-            added.remove(new)
-    return result, missing, added
+    paired_old: set[Received] = set()
+    paired_new: set[Received] = set()
+    for old, new in sorted(pairs, key=distance):
+        if old not in paired_old and new not in paired_new:
+            result += findings_of(old, new) or ()
+            paired_old.add(old)
+            paired_new.add(new)
+    missing = [old for old in missing if old not in paired_old]
+    return result, missing, [new for new in added if new not in paired_new]
+
+
+class _ByLikeness:
+    """Lists graphs so that those which are most likely to equal a given one come first."""
+
+    def __init__(self, graphs: list[Received]) -> None:
+        self._graphs = graphs
+        self._by_outline: dict[object, list[Received]] = {}
+        for graph in graphs:
+            self._by_outline.setdefault(_outline(graph), []).append(graph)
+
+    def near(self, graph: Received) -> Iterator[Received]:
+        return itertools.chain(self._by_outline.get(_outline(graph), ()), self._graphs)
+
+
+def _outline(graph: Received) -> object:
+    return graph.identity, graph.layers, graph.operators
 
 
 def _is_moved_method(old: Received, new: Received) -> bool:
@@ -81,17 +125,6 @@ def _differences(old: Received, new: Received) -> Iterator[Difference]:
     for field in FIELDS:
         if field.compare and getattr(old, field.name) is not None:
             yield from field.compare(old, new)
-
-
-def _is_same_namesake(old: Received, new: Received, recorded: Sequence[Received]) -> bool:
-    """Tell whether two graphs of one name are the same function's, by first use."""
-    rivals = [
-        other
-        for other in recorded
-        if (other.function, set(other.inputs)) == (old.function, set(old.inputs))
-        and other.inputs != old.inputs
-    ]
-    return old.first_use == new.first_use or all(r.first_use != new.first_use for r in rivals)
 
 
 def _unpaired(old: Received | None, new: Received | None) -> Finding:

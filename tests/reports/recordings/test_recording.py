@@ -133,13 +133,14 @@ def test_a_failed_run_leaves_the_old_file_whole(monkeypatch, tmp_path, spy, fail
     def full(descriptor):
         raise OSError(28, "No space left on device")
 
-    (path := tmp_path / "old.json").write_bytes(STORED.read_bytes())
+    old = STORED.with_name("format-3.json").read_bytes().replace(b'"2.3.1"', b'"2.8.0"')
+    (path := tmp_path / "old.json").write_bytes(old)
     with pytest.raises((KeyError, RecordingError), match=r"in the block|No space"), record(path):
         check(reordered, wrap(spy), *tensors(3))
         if failure == "block":
             raise KeyError("in the block")
         monkeypatch.setattr(os, "fsync", full)
-    assert path.read_bytes() == STORED.read_bytes()
+    assert path.read_bytes() == old
     assert os.listdir(tmp_path) == ["old.json"]
 
 

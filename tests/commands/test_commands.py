@@ -9,6 +9,7 @@ import pytest
 from support import python, since
 
 from compat.__main__ import main
+from compat._commands import check, lacks
 
 TABLES = "from torch._decomp import get_decompositions as found"
 SCRIPT = """
@@ -76,6 +77,8 @@ def command(monkeypatch, capsys):
 
 def test_run_keeps_the_exit_status(package, tmp_path, command, monkeypatch):
     monkeypatch.setattr("os.environ", {})
+    monkeypatch.setattr("compat._vendors.program.folders", set())
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     (script := tmp_path / "script.py").write_text("import sys; sys.exit(int(sys.argv[1]))")
     with pytest.raises(SystemExit, match="7"):
         command("run", "--redirect", package(""), script, 7)
@@ -88,6 +91,10 @@ def test_run_keeps_the_exit_status(package, tmp_path, command, monkeypatch):
         (["run", "--redirect", "absent", "nowhere.py"], "no file 'nowhere.py'"),
         (["run", "--redirect", "absent", "-m", "nowhere"], "no module 'nowhere'"),
         (["run", "--redirect", "absent", __file__], "not installed"),
+        (["run", "--redirect", "absent", "--option", "strict", __file__], "NAME=VALUE"),
+        (["run", "--redirect", "absent", "--option", "order=2.4", __file__], "'signature'"),
+        (["run", "--redirect", "absent", "--option", "pins=none.json", __file__], "none.json"),
+        (["diagnose", "absent"], "No backend is registered"),
         (["check", "absent"], "neither an installed package nor a folder"),
         (["check", "--name", "torch.a", "json"], "dotted name"),
     ],
@@ -104,24 +111,38 @@ def states(output):
 @pytest.mark.parametrize(
     ("source", "state"),
     [
-        ("from torch.fx import absent", "NOT MENDED"),
-        ("import torch.absent.module", "NOT MENDED"),
-        ("def f(): return F.absent(1).shape", "NOT MENDED"),
-        ("torch.ops.aten.absent.default", "NOT MENDED"),
+        ("from torch.fx import Interpreter", "NOT MENDED"),
+        ("def f(): return F.hardshrink(1).shape", "NOT MENDED"),
+        ("getattr(F, 'hardshrink')", "NOT MENDED"),
         ("torch.nn.Linear(1, 1, absent=True)", "NOT MENDED"),
-        ("try: torch.absent\nexcept KeyError: pass", "NOT MENDED"),
-        ("try: torch.absent\nexcept AttributeError: raise RuntimeError", "NOT MENDED"),
-        ("try: torch.absent\nexcept AttributeError: pass", "guarded"),
-        ("with contextlib.suppress(ImportError): import torch.absent", "guarded"),
-        ("if hasattr(torch, 'absent'): torch.absent()", "guarded"),
-        ("x = torch.absent if torch.__version__ < '2' else None", "guarded"),
-        ("def f(F): return F.absent", None),
+        ("try: F.hardshrink\nexcept KeyError: pass", "NOT MENDED"),
+        ("try: F.hardshrink\nexcept AttributeError: raise RuntimeError", "NOT MENDED"),
+        ("x = F.hardshrink if torch.__version__ > '2' else None", "NOT MENDED"),
+        ("if hasattr(F, 'relu'): F.hardshrink()", "NOT MENDED"),
+        ("if not hasattr(F, 'hardshrink'): F.hardshrink()", "NOT MENDED"),
+        ("try: F.hardshrink\nexcept AttributeError: pass", "guarded"),
+        ("with contextlib.suppress(ImportError): from torch.fx import Interpreter", "guarded"),
+        ("if hasattr(F, 'hardshrink'): F.hardshrink()", "guarded"),
+        ("getattr(F, 'hardshrink', None)", "guarded"),
+        ("import torch.absent.module; torch.ops.aten.absent.default, torch.Tensor.absent", None),
+        ("torch._dynamo.config.patch(verbose=True); torch.compile(abs, backend='own')", None),
+        ("def f(F): return F.hardshrink", None),
         ("torch.ops.vendor.kernel, torch.npu.device_count", None),
         ("torch.own = 1; torch.own.real", None),
         ("torch.nn.Linear(1, 1, bias=False), 'torch.absent'", None),
     ],
 )
-def test_check_lists_what_this_torch_lacks(package, command, source, state):
+def test_check_lists_what_this_torch_lacks(package, command, source, state, monkeypatch):
+    real = lacks.look_up
+
+    def look_up(name):
+        """Two names of torch 2.3.1's count as gone, whatever this torch is."""
+        for gone in ("torch.nn.functional.hardshrink", "torch.fx.Interpreter"):
+            if name.startswith(gone):
+                return lacks.Found(gone, None)
+        return real(name)
+
+    monkeypatch.setattr(check, "look_up", look_up)
     name = package(
         f"import contextlib, torch, torch.nn.functional as F\nraise SystemExit\n{source}"
     )
@@ -143,11 +164,3 @@ def test_check_says_what_compat_mends_and_what_to_use(package, command, tmp_path
     assert [state for _, state in states(output)] == ["redirected", "redirected", "NOT MENDED"]
     assert status == 1 and "use torch.export.Dim" in output and "broken.py: skipped" in output
     assert command("check", "--name", "torch.export.dynamic_dim=torch.export.Dim", name)[0] == 0
-
-
-@pytest.mark.parametrize("is_also_imported_plainly", [False, True])
-def test_check_sees_a_guard_one_import_further_up(package, command, is_also_imported_plainly):
-    other = "from .code import *" * is_also_imported_plainly
-    guarding = "try: from . import code\nexcept ImportError: pass"
-    name = package("import torch.absent", guarding=guarding, other=other)
-    assert command("check", name)[0] == is_also_imported_plainly
