@@ -120,7 +120,8 @@ def test_the_registry_holds_only_what_torch_puts_there(tmp_path):
 
 @pytest.mark.parametrize("imports", ["torch, vendor", "torch"])
 def test_an_entry_points_backend_keeps_its_tags_and_a_later_hook(tmp_path, imports):
-    more = "register_backend(backend, 'acme', tags=['experimental'])\nbackend.reset = lambda: print('reset')"
+    more = "register_backend(backend, 'acme', tags=['experimental'])\n"
+    more += "backend.reset = lambda: print('reset')"
     script = SCRIPT.format("torch.compile(fn, backend='acme')")
     script = script.replace("torch, vendor", imports)
     script += "print('acme' in torch.compiler.list_backends())\ntorch.compiler.reset()"
