@@ -34,7 +34,6 @@ _TRANSPARENT = (
     "ConvertIntSource",
     "DynamicScalarSource",
 )
-_PLAIN_CONTAINERS = (dict, collections.OrderedDict, list, tuple)
 # Sources that stand for one fixed attribute.
 _ATTRIBUTES = {
     "TypeSource": "__class__",
@@ -68,9 +67,16 @@ class Step(NamedTuple):
     container: object
     key: object
     value: object
-    # The container is a dictionary whose version shows every write, such as a module's
-    # `_parameters`. An object's `__dict__` is none: Python may skip that for an attribute.
-    is_versioned: bool
+    # The dictionaries whose versions show every write that can change the value, if there are
+    # such. An object's `__dict__` is none: Python may skip its version for an attribute.
+    versioned_stores: Sequence[object] = ()
+
+
+class _Slice(NamedTuple):
+    """Stands for a slice of a `ModuleList` or the like, which would be a new module."""
+
+    whole: Any
+    indices: range
 
 
 class SizeOrigin(NamedTuple):
@@ -114,20 +120,20 @@ class Locator:
     def steps(self, source: Source) -> list[Step] | None:
         """Return each lookup on the way from a variable to the source's value, last one first.
 
-        None means that one of them is no plain lookup in a dictionary, a list or a tuple.
+        None means that one of them runs code of the user's, such as a property.
         """
         steps = []
         while (base := _base_of(source)) is not None:
-            holder, value = self(base).value, self(source).value
+            holder = self(base).value
+            value = self(source).value
             if value is not holder:
-                is_item = _is_item(source) and type(holder) in _PLAIN_CONTAINERS
-                key = source.index if is_item else _member_of(source)
-                container = holder if is_item else _store_with(holder, key)
-                if type(key) not in (str, int) or container is None:
+                if _is_item(source):
+                    found = _item_steps(holder, source.index, value)
+                else:
+                    found = _attribute_steps(holder, _member_of(source), value)
+                if not found:
                     return None
-                is_attribute = container is static.instance_dict(holder)
-                is_versioned = isinstance(container, dict) and not is_attribute
-                steps.append(Step(container, key, value, is_versioned))
+                steps += found
             source = base
         return steps
 
@@ -219,11 +225,44 @@ def _python_of(source: Source) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
-def _store_with(holder: object, name: object) -> object:
-    """Return the dictionary in which an object or a module keeps this attribute, or None."""
+def _item_steps(container: object, key: object, value: object) -> list[Step]:
+    """Return the lookups that decide `container[key]`, or none if they are not known."""
+    if type(value) is _Slice:  # Its last member stands for the length of the whole.
+        return _item_steps(value.whole, -1, value.whole[-1])
+    if type(key) not in (str, int):
+        return []
+    if type(container) in (list, tuple):
+        return [Step(container, key, value)]
+    if type(container) in (dict, collections.OrderedDict):
+        return [Step(container, key, value, [container])]
+    if type(container) is _Slice and type(key) is int:
+        return _item_steps(container.whole, container.indices[key], value)
+    if not _is_torchs_container(container):
+        return []
+    attributes = static.instance_dict(container)
+    # A `ParameterList` keeps whatever is no parameter as a plain attribute.
+    stores = [] if str(key) in attributes else [attributes[name] for name in static.MODULE_STORES]
+    # Deleting a layer gives the container a new dictionary of children.
+    children = Step(attributes, "_modules", attributes["_modules"])
+    return [Step(container, key, value, stores), children]
+
+
+def _attribute_steps(holder: object, name: str | None, value: object) -> list[Step]:
+    """Return the lookup of a stored attribute, or none if the object does not store it."""
     attributes = static.instance_dict(holder)
-    stores = attributes, *(attributes.get(store, {}) for store in static.MODULE_STORES)
-    return next((store for store in stores if name in store), None)
+    if name in attributes:
+        return [Step(attributes, name, value)]
+    for store_name in static.MODULE_STORES:
+        store = attributes.get(store_name, {})
+        if name in store:
+            return [Step(store, name, value, [store] if is_a(store, dict) else [])]
+    return []
+
+
+def _is_torchs_container(value: object) -> bool:
+    """Tell whether this is a module that torch's own code indexes, such as a `ModuleList`."""
+    getter = static.class_attribute(type(value), "__getitem__")
+    return is_a(value, nn.Module) and getter is not MISSING and static.from_torch(getter)
 
 
 def size_path(tensor: AccessPath | None, kind: str, axis: int | None) -> AccessPath:
@@ -256,17 +295,34 @@ def _attribute(base: Location, name: str) -> Location:
 def _item(base: Location, key: object, position: int = 0) -> Location:
     if base.path is None:
         return base
-    container, value = base.value, MISSING
+    container = base.value
+    if is_a(container, nn.Module, _Slice):  # Up to 2.4, containers are indexed as the user does.
+        return base._replace(
+            path=AccessPath(base.path, "entry", key), value=_member(container, key)
+        )
+    value = MISSING
     if is_a(container, dict):
         value = dict.get(container, key, MISSING)
     elif is_a(container, list, tuple) and type(key) is int:
         kind = list if is_a(container, list) else tuple
         if key < kind.__len__(container):
             value = kind.__getitem__(container, key)
-    elif is_a(container, nn.Module):  # Up to 2.4, containers are indexed as the user does.
-        path = AccessPath(base.path, "entry", key)
-        return base._replace(path=path, value=static.stored(container, str(key)))
     return base._replace(path=item_path(base.path, container, key, position), value=value)
+
+
+def _member(container: Any, key: Any) -> object:
+    """Return what indexing a module gives, without running code of the user's."""
+    is_slice = type(key) is tuple and key[:1] == (slice,)  # Dynamo stores its class and arguments.
+    if type(container) is not _Slice:
+        if not _is_torchs_container(container) or not (is_slice or type(key) is int):
+            return static.stored(container, str(key))
+        container = _Slice(container, range(len(container)))
+    try:
+        if is_slice:
+            return container._replace(indices=container.indices[slice(*key[1])])
+        return container.whole[container.indices[key]]
+    except NOT_FOUND:
+        return MISSING
 
 
 def prefixes(source: Source) -> list[Source]:

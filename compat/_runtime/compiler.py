@@ -26,6 +26,7 @@ from .._rewrite.passes.numbers import restart_if_worth_it
 from .._rewrite.plan.plan import lost_rewrite
 from .backend_call import BackendCall, Experience
 from .known_backends import Vendor, vendor_of
+from .marks import mark_with_own_weights
 from .preparing import plan_and_build
 from .routes import Route, choose_route
 
@@ -79,6 +80,7 @@ class Compiler:
         )
         if self._needs_bare_graph(given.get("options")):
             call.report_unseen(_bare_backend(self._vendor.bare_option))
+            mark_with_own_weights(gm)
             return watching.counting(call.call_as_is(gm, examples), call.tally)
 
         def restore_less(fault: Exception) -> Code:

@@ -20,10 +20,11 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
     lookups in a dictionary that has a version are repeated only after a write to one of those.
     """
     unique = {(id(step.container), step.key): step for step in steps}.values()
-    versioned = [step for step in unique if step.is_versioned]
-    stores: list[Any] = list({id(step.container): step.container for step in versioned}.values())
+    versioned = [step for step in unique if step.versioned_stores]
+    by_id = {id(store): store for step in versioned for store in step.versioned_stores}
+    stores: list[Any] = list(by_id.values())
     differs_in_stores = _repeating(versioned)
-    differs_elsewhere = _repeating(step for step in unique if not step.is_versioned)
+    differs_elsewhere = _repeating(step for step in unique if not step.versioned_stores)
     version_of = dict_version_reader()
     checked_versions: list[int] | None = None
 
@@ -49,5 +50,5 @@ def _repeating(steps: Iterable[Step]) -> Callable[[], bool]:
         differences.append(f"container{number}[key{number}] is not value{number}")
     source = f"""def differs():
     try: return {" or ".join(differences) or False}
-    except LookupError: return True"""
+    except (LookupError, AttributeError): return True"""
     return generate(source, scope)

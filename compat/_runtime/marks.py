@@ -49,6 +49,13 @@ def put_mark(gm: fx.GraphModule, mark: str) -> None:
             return
 
 
+def mark_with_own_weights(gm: fx.GraphModule) -> None:
+    """Mark a graph of Dynamo's with the values of the weights that it holds, as on torch 2.4."""
+    weights = dict([*gm.named_parameters(), *gm.named_buffers()])
+    if weights:
+        put_mark(gm, content_digest(weights))
+
+
 def _name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 

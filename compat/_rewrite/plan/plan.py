@@ -154,10 +154,12 @@ def _with_attributes(
 ) -> tuple[Layout, dict[str, Any]]:
     """Return the layout with the weights that Dynamo's own graph holds, and their values."""
     gm = analysis.gm
-    unguarded = unguarded_tensors(gm) | decisions.attributes
+    unguarded = unguarded_tensors(gm)
     watched = own_tensors(gm) if options.watch_weights and not is_ddp_part(gm) else {}
-    values = {n.name: attribute_of(gm, n.target) for n in gm.graph.nodes if n.name in watched}
-    values |= {name: analysis.locate(source).value for name, source in unguarded.items()}
+    held = watched | unguarded
+    values = {n.name: attribute_of(gm, n.target) for n in gm.graph.nodes if n.name in held}
+    values |= {name: analysis.locate(source).value for name, source in decisions.attributes.items()}
+    unguarded |= decisions.attributes
     return dataclasses.replace(layout, attributes=watched | unguarded, unguarded=unguarded), values
 
 
