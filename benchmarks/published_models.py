@@ -14,7 +14,12 @@ from turns import serve, take_turns
 ROUNDS, CALLS = 40, 3
 MODELS = ("microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")
 # For each row, the options of `wrap`.
-ROWS = {"bare": None, "wrapped": {}, "watch_weights=False": {"watch_weights": False}}
+ROWS = {
+    "bare": None,
+    "wrapped": {},
+    "without the kernel": {},
+    "watch_weights=False": {"watch_weights": False},
+}
 
 
 def load(name):
@@ -40,8 +45,11 @@ def work(name, row):
     import torch
     from openvino.frontend.pytorch.torchdynamo import execute
 
+    from compat._runtime.weights import written_pages
     from compat.backend import wrap
 
+    if row == "without the kernel":  # As where Linux does not report the written pages.
+        written_pages._record = written_pages._Record(os.getpid())
     torch.set_grad_enabled(False)
     model, arguments = load(name)
     backend = "openvino" if ROWS[row] is None else wrap("openvino", **ROWS[row])
