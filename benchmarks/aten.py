@@ -22,7 +22,8 @@ from compat.backend import wrap
 class Block(nn.Module):
     def __init__(self, activation):
         super().__init__()
-        self.norm, self.qkv = nn.LayerNorm(64), nn.Linear(64, 192)
+        self.norm = nn.LayerNorm(64)
+        self.qkv = nn.Linear(64, 192)
         self.mlp = nn.Sequential(
             nn.LayerNorm(64), nn.Linear(64, 128), activation(), nn.Linear(128, 64)
         )
@@ -57,7 +58,8 @@ def make_backend(is_compat, lowers, saved_bytes):
 
 def measure(activation, lowers):
     """Return the ratios of compile time and of a step's time, and the bytes that are saved."""
-    model, x = nn.Sequential(*(Block(activation) for _ in range(3))), torch.randn(8, 32, 64)
+    model = nn.Sequential(*(Block(activation) for _ in range(3)))
+    x = torch.randn(8, 32, 64)
 
     def timed(run, steps):
         start = time.perf_counter()
@@ -74,7 +76,8 @@ def measure(activation, lowers):
         return timed(compiled(is_compat), 1)
 
     _, compiling = alternate(compile_time, 5)
-    runs, saved = [compiled(is_compat) for is_compat in (False, True)], []
+    runs = [compiled(is_compat) for is_compat in (False, True)]
+    saved = []
     for run in (*runs, compiled(True, saved)):
         timed(run, 1)
     _, stepping = alternate(lambda is_compat: timed(runs[is_compat], 2), 100)

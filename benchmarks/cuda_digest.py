@@ -32,7 +32,8 @@ def measure(width, blocks):
     shapes = [(30_000, width), *[*block, *[(width,)] * 8] * blocks]
     weights = {str(n): torch.randn(shape, device="cuda").half() for n, shape in enumerate(shapes)}
     size = sum(weight.nbytes for weight in weights.values())
-    snapshot, whole = Snapshot(weights), torch.zeros(size // 4, device="cuda")
+    snapshot = Snapshot(weights)
+    whole = torch.zeros(size // 4, device="cuda")
     assert not snapshot.updated()
     return size, seconds_of(snapshot.updated), seconds_of(lambda: whole.sum().item())
 

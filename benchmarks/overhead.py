@@ -117,7 +117,8 @@ def ratio_of_calls(compiled, args, calls):
         fn(*args)
 
     def measure(second):
-        fn, start = compiled[second], time.perf_counter()
+        fn = compiled[second]
+        start = time.perf_counter()
         for _ in range(calls):
             fn(*args)
         return (time.perf_counter() - start) / calls * 1e6
@@ -150,7 +151,8 @@ def unlike_layers():
 def twelve_instances_cost():
     def measure(wrapped):
         torch.compiler.reset()
-        models, backend = [Stack(20) for _ in range(12)], wrap(idle) if wrapped else idle
+        models = [Stack(20) for _ in range(12)]
+        backend = wrap(idle) if wrapped else idle
         gc.collect()
         start = time.perf_counter()
         for model in models:

@@ -11,7 +11,8 @@ import warnings
 
 from turns import serve, take_turns
 
-ROUNDS, CALLS = 40, 3
+ROUNDS = 40
+CALLS = 3
 MODELS = ("microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2")
 # For each row, the options of `wrap`.
 ROWS = {

@@ -28,7 +28,8 @@ class Floats(nn.Module):
 
 
 def calling(model, backend, **options):
-    compiled, x = torch.compile(model, backend=backend, **options), torch.randn(4, 8)
+    compiled = torch.compile(model, backend=backend, **options)
+    x = torch.randn(4, 8)
     serve(lambda: compiled(x), calls=50)
 
 

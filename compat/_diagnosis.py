@@ -202,8 +202,10 @@ def _error(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) ->
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, Mapping):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
             yield from _tensors_in(item)
 
 

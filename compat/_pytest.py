@@ -41,7 +41,8 @@ def file_name(test: str) -> str:
 
 def _earlier_file_name(test: str) -> str:
     """Return the name under which 1.0.0 recorded."""
-    safe, parameters = _safe(test), test.partition("[")[2]
+    safe = _safe(test)
+    parameters = test.partition("[")[2]
     is_plain = safe == test and parameters == parameters.lower()
     return f"{safe}.json" if is_plain else _with_digest(safe, test)
 
@@ -56,7 +57,8 @@ def _with_digest(safe: str, test: str) -> str:
 
 def _recording_path(folder: Path, test: str, is_recording: bool) -> Path:
     """Return a test's file. One under the earlier name stays in use unless it clashes."""
-    name, earlier = file_name(test), _earlier_file_name(test)
+    name = file_name(test)
+    earlier = _earlier_file_name(test)
     present = [path.name for path in folder.glob("*.json")]
     is_clashing = sum(other.lower() == earlier.lower() for other in present) > 1
     if name not in present and earlier in present and not (is_recording and is_clashing):
@@ -72,7 +74,8 @@ def compat_recording(request: pytest.FixtureRequest) -> Iterator[Path]:
     except ImportError as error:
         pytest.fail(f"compat_recording cannot import dynamo-compat: {error}. Rename what hides it.")
 
-    test, is_recording = request.node, request.config.getoption("compat_record")
+    test = request.node
+    is_recording = request.config.getoption("compat_record")
     source = Path(getattr(test, "path", None) or test.fspath)
     owners = (node for node in test.listchain() if isinstance(node, (pytest.Class, pytest.Item)))
     name = ".".join(node.name for node in owners)
@@ -90,7 +93,8 @@ class _Check:
     """A test's `record` or `verify` block, which spans its call and none of its fixtures."""
 
     def __init__(self, block: contextlib.AbstractContextManager[None]) -> None:
-        self._block, self._stack = block, contextlib.ExitStack()
+        self._block = block
+        self._stack = contextlib.ExitStack()
         self._error: Exception | None = None
         self.has_failed = False
 

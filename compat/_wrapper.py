@@ -55,7 +55,8 @@ class Backend:
     _reference: str | None = None
 
     def __init__(self, backend: Any, options: Options) -> None:
-        self.__wrapped__, self._options = backend, options
+        self.__wrapped__ = backend
+        self._options = options
         self._compiler = Compiler(backend, options)
         self._intercepted = wrapt.FunctionWrapper(backend, self._compiler)
         self.__name__ = getattr(backend, "__name__", type(backend).__name__)
@@ -121,7 +122,8 @@ def wrapper_for(backend: Any, options: Options) -> Backend:
         named._reference = backend
         return named
     if type(backend) is Backend:
-        backend, options = backend.__wrapped__, options.over(backend._options)
+        options = options.over(backend._options)
+        backend = backend.__wrapped__
     if not callable(backend) and not isinstance(backend, (classmethod, staticmethod)):
         raise BackendError(
             f"Cannot wrap {backend!r}, which is not callable. Pass a backend such as "

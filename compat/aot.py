@@ -91,7 +91,8 @@ class _AotAutograd:
     """The backend that `aot_autograd` returns. It can be pickled if its compilers can."""
 
     def __init__(self, kwargs: Keywords) -> None:
-        self.__name__, self.kwargs = "compiler_fn", kwargs
+        self.__name__ = "compiler_fn"
+        self.kwargs = kwargs
         if hasattr(kwargs["fw_compiler"], "_dynamo_backend_init"):
             self._dynamo_backend_init = kwargs["fw_compiler"]._dynamo_backend_init
 
@@ -148,7 +149,8 @@ def aot_module_simplified(
 
 def _completed(keywords: Keywords) -> Keywords:
     """Return AOTAutograd's keywords with their defaults, and with compat's partitioners."""
-    table, compiler = keywords.get("decompositions"), keywords["fw_compiler"]
+    table = keywords.get("decompositions")
+    compiler = keywords["fw_compiler"]
     return keywords | {
         "bw_compiler": keywords.get("bw_compiler") or compiler,
         "inference_compiler": keywords.get("inference_compiler") or compiler,

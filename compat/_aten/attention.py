@@ -99,8 +99,11 @@ def _attend(
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Return the result and the scores, as the CPU's fused kernel computes them."""
-    dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
-    query, key, value = query.to(wide), key.to(wide), value.to(wide)
+    dtype = query.dtype
+    wide = torch.promote_types(query.dtype, torch.float32)
+    query = query.to(wide)
+    key = key.to(wide)
+    value = value.to(wide)
     scale = 1 / torch.sym_sqrt(query.shape[-1]) if scale is None else scale  # type: ignore[attr-defined]
     root = abs(scale) ** 0.5
     query = ops.mul.Scalar(query, root if scale > 0 else -root)

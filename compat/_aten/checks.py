@@ -82,7 +82,8 @@ def split_off(gm: fx.GraphModule) -> Checks:
     if not _movable_nodes(gm.graph):
         return Checks(gm, len(outputs_of(gm.graph)))
     graph = copy.deepcopy(gm.graph)
-    moved, inputs = _movable_nodes(graph), placeholders(graph)
+    moved = _movable_nodes(graph)
+    inputs = placeholders(graph)
     tokens = dict.fromkeys(_bypass_token(node) for node in moved if _has_token(node))
     operands = dict.fromkeys(o for node in moved for o in node.all_input_nodes if o not in moved)
     given = [operand for operand in operands if operand.op == "placeholder"]
@@ -131,5 +132,6 @@ def _bypass_token(node: fx.Node) -> fx.Node:
     for item in list(node.users):
         item.replace_all_uses_with(token)
         node.graph.erase_node(item)
-    node.target, node.args = target, tuple(args)  # type: ignore[assignment]
+    node.target = target
+    node.args = tuple(args)  # type: ignore[assignment]
     return token

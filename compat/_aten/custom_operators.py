@@ -28,13 +28,15 @@ class _Part(NamedTuple):
 def to_first_version(node: fx.Node, context: Context) -> Outcome:
     """Rewrite the node, unless written arguments share a base or come in a list."""
     keywords: dict[str, Any] = dict(node.kwargs)
-    bases, arguments = keywords.pop("_all_bases"), aten.schema_of(node.args[0]).arguments
+    bases = keywords.pop("_all_bases")
+    arguments = aten.schema_of(node.args[0]).arguments
     written = [a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write]
     indices = [keywords.pop(f"_{name}_base_index", None) for name in written]
     parts = [_part(name, keywords) for name in written]
     if indices != list(range(len(bases))) or any(name.startswith("_") for name in keywords):
         return Outcome.KEPT
-    values, views = list(node.meta["val"]), []
+    values = list(node.meta["val"])
+    views = []
     first_base = len(values) - len(bases)
     for position, (name, base, part) in enumerate(
         zip(written, bases, parts, strict=True), first_base
@@ -53,7 +55,8 @@ def to_first_version(node: fx.Node, context: Context) -> Outcome:
                 whole = _call(part.put_back, (base, item, *part.args), node)
             views.append(whole)
             item.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole)  # type: ignore[misc]
-    node.target, node.meta["val"] = torch.ops.higher_order.auto_functionalized, tuple(values)
+    node.target = torch.ops.higher_order.auto_functionalized
+    node.meta["val"] = tuple(values)
     node.kwargs = {a.name: keywords[a.name] for a in arguments if a.name in keywords}
     for added in views:
         decompose_if_requested(added, context)

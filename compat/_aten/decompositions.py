@@ -158,7 +158,8 @@ def embedding_bag_backward(
     if is_sparse:
         return NotImplemented
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
-    indices, offsets = indices.to(dtype).contiguous(), offsets.to(dtype)
+    indices = indices.to(dtype).contiguous()
+    offsets = offsets.to(dtype)
     # For a sum, the real kernel may return no bags also where the fake one does.
     if mode == _SUM:
         starts = offsets.new_zeros(indices.shape[0] + 1)
@@ -192,7 +193,8 @@ def rrelu(
 
 
 def eye(rows: int, columns: int | None = None, **options: Any) -> Tensor:
-    device, dtype = options.get("device"), options.get("dtype") or torch.get_default_dtype()
+    device = options.get("device")
+    dtype = options.get("dtype") or torch.get_default_dtype()
     row, column = (
         torch.arange(n, device=device) for n in (rows, rows if columns is None else columns)
     )

@@ -92,7 +92,8 @@ def merge_equal_nodes(joint: fx.GraphModule, num_fwd_outputs: int) -> None:
     merged_gradients = joint.meta[MERGED_GRADIENTS] = set[int]()
     first_nodes: dict[object, fx.Node] = {}
     for node in filter(aten.is_pure, list(joint.graph.nodes)):
-        key, memory = (node.target, repr(node.args), repr(node.kwargs)), memory_of(node)
+        key = (node.target, repr(node.args), repr(node.kwargs))
+        memory = memory_of(node)
         if key in first_nodes and memory.isdisjoint(returned if may_copy else output_counts):
             if not memory_of(first_nodes[key]).isdisjoint(returned):
                 first_nodes[key].meta[NEEDS_A_COPY] = True

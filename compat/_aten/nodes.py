@@ -41,8 +41,10 @@ def inclusive_comparison(node: fx.Node, context: Context) -> Outcome:
     """
     if context.differentiated.get(node) not in _CLAMPS:
         return Outcome.UNRELATED
-    tensor, bound = node.all_input_nodes[0], node.args[1]
-    dtype, is_lower_bound = value_of(tensor).dtype, node.target is ops.gt.Scalar
+    tensor = node.all_input_nodes[0]
+    bound = node.args[1]
+    dtype = value_of(tensor).dtype
+    is_lower_bound = node.target is ops.gt.Scalar
     if dtype not in _WIDE_FLOATS or not isinstance(bound, (int, float)):
         return Outcome.KEPT
     # Next to zero lies a denormal number, which a processor may be set to read as zero.

@@ -95,7 +95,8 @@ def split(joint: fx.GraphModule, saved: list[fx.Node], num_fwd_outputs: int) -> 
 
 def saved_by_default(graph: fx.Graph, num_fwd_outputs: int) -> list[fx.Node]:
     """Return each forward value that a backward node may use, so that nothing is computed twice."""
-    sides, saved = Sides(graph, num_fwd_outputs), []
+    sides = Sides(graph, num_fwd_outputs)
+    saved = []
     if sides.is_tagged:
         # The forward pass may make a value only to save it, such as the copy of an input that
         # changes afterwards. Computing that later would give another value.
@@ -129,7 +130,8 @@ def saved_by_min_cut(
     network = networkx.DiGraph()
     network.add_nodes_from(["forward", "backward"])
     for node in sides.nodes:
-        entry, exit_ = (node.name, "entry"), (node.name, "exit")
+        entry = (node.name, "entry")
+        exit_ = (node.name, "exit")
         if node in sides.backward:
             network.add_edge(entry, "backward")
             continue
@@ -157,7 +159,8 @@ class _Costs:
     """torch 2.3's estimate of what a fusing compiler pays to save or to recompute a value."""
 
     def __init__(self, sides: Sides, is_inductor: bool, cheap: Collection[object] | None) -> None:
-        self._forward, self._is_inductor = sides.forward, is_inductor
+        self._forward = sides.forward
+        self._is_inductor = is_inductor
         self._is_aggressive = aot_autograd.recomputes_aggressively()
         self._views = _VIEWS | _VIEWS_FOR_INDUCTOR if is_inductor else _VIEWS
         self._cheap = set(cheap or ())

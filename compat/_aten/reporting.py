@@ -94,7 +94,8 @@ def announce(
     if not watching.is_watched():
         return
     gm = checks.gm
-    values, nodes = _values(gm), placeholders(gm.graph)
+    values = _values(gm)
+    nodes = placeholders(gm.graph)
     calls = [
         node
         for node in gm.graph.nodes

@@ -70,7 +70,8 @@ def forward_adjustments(gm: fx.GraphModule, result_count: int | None) -> Adjustm
             positions[output].append(position)
     saved = outputs[len(outputs) if result_count is None else result_count :]
     saved_memory = frozenset().union(*map(memory_of, saved))
-    views, copies = [], []
+    views = []
+    copies = []
     for node, group in positions.items():
         is_rewritten = node.meta.get(WAS_NO_VIEW) or node.meta.get(NEEDS_A_COPY)
         if is_rewritten and memory_of(node) & saved_memory:

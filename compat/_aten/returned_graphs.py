@@ -16,7 +16,8 @@ from .fallback import attempt_or_none
 from .rewriting import Context
 from .translator import Translator
 
-_TASK, _OUTCOME = "translate an ATen graph", "It keeps this torch's operators"
+_TASK = "translate an ATen graph"
+_OUTCOME = "It keeps this torch's operators"
 
 
 def trace(

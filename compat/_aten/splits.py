@@ -33,7 +33,8 @@ def pieces_of(module: fx.GraphModule, written_memory: Set[int]) -> dict[Slice, C
     for node in module.graph.nodes:
         if node.target not in _SPLITS + _UNBINDS or not example_of(node):
             continue
-        whole, is_unbind = example_of(node.all_input_nodes[0]), node.target in _UNBINDS
+        whole = example_of(node.all_input_nodes[0])
+        is_unbind = node.target in _UNBINDS
         axis = [*node.args[1 if is_unbind else 2 :], node.kwargs.get("dim", 0)][0]
         is_plain_call = type(axis) is int and (is_unbind or len(node.args) > 1)
         if not is_plain_call or written_memory.isdisjoint(storages(whole)):

@@ -75,8 +75,11 @@ class Translator:
             becomes = "its decomposition" if is_decomposition else row.on_2_3.replace("`", "")
             self.translated[f"{name} to {becomes.partition('. ')[0]}"] += 1
         elif outcome is Outcome.KEPT:
-            conditions = [row.condition] * (row.condition != "always")
-            conditions += ["the tensors are on the CPU"] * row.is_cpu_only
+            conditions = []
+            if row.condition != "always":
+                conditions.append(row.condition)
+            if row.is_cpu_only:
+                conditions.append("the tensors are on the CPU")
             exact = ", and ".join(conditions) or "the strides stay the same"
             self.notes[f"{row.today} stays, because translating it is exact only if {exact}"] = None
 
@@ -90,7 +93,9 @@ class Translator:
         arguments = storages([example_of(node) for node in placeholders(module.graph)])
         self.writes_arguments = not arguments.isdisjoint(written)
         rows = {id(target): row for target, row in rows_by_target("call").items()}
-        graph, copies, is_changed = fx.Graph(), dict[fx.Node, fx.Node](), False
+        graph = fx.Graph()
+        copies = dict[fx.Node, fx.Node]()
+        is_changed = False
         for node in module.graph.nodes:
             copies[node] = copy = graphs.copy_node(graph, node, copies.__getitem__, None)
             row = rows.get(id(node.target))
@@ -137,7 +142,8 @@ class Translator:
             self._apply(row, node, [aten.value_of(node)], context)
         elif is_finished and aten.is_aten_operator(node.target):
             self._decompose_node(node, context)
-        added, context.added[:] = list(context.added), []
+        added = list(context.added)
+        context.added[:] = []
         for new in added:
             # These two may be a split, decomposed.
             if aten.name_of(new.target) not in ("slice.Tensor", "select.int"):
@@ -173,7 +179,8 @@ def _differentiated(graph: fx.Graph, num_fwd_outputs: int | None) -> dict[fx.Nod
     """Pair backward nodes with forward operators, by the number that autograd gave to both."""
     if num_fwd_outputs is None:
         return {}
-    sides, operators = Sides(graph, num_fwd_outputs), dict[object, object]()
+    sides = Sides(graph, num_fwd_outputs)
+    operators = dict[object, object]()
     for node in filter(sides.forward.__contains__, sides.nodes):
         operators.setdefault(
             node.meta.get("seq_nr"), aten.packet_of(node.meta.get("original_aten"))

@@ -174,7 +174,8 @@ class ChangeHistory:
                 succession.changes = 0
             elif succession.latest() is None:  # A model that is still alive is a further model.
                 succession.changes += 1
-            succession.latest, succession.latest_usage = weakref.ref(owner), usage
+            succession.latest = weakref.ref(owner)
+            succession.latest_usage = usage
         arrival = Change.NEW_CONTAINER if is_container else Change.NEW_MODEL
         if succession.changes >= LIMITS[arrival]:
             usage.arrival = arrival

@@ -123,7 +123,8 @@ def _is_literal(key: object, torch_constants: bool = False) -> bool:
 
 def _describe(key: Any, position: int) -> str:
     """Return text that tells a key from the container's others, without running its `__repr__`."""
-    kind, member = type(key).__name__, static.stored(key, "_name_")
+    kind = type(key).__name__
+    member = static.stored(key, "_name_")
     if type(member) is str:  # A member of an enum.
         return repr(f"{kind}.{member}")
     if _is_literal(key, torch_constants=True):

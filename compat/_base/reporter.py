@@ -41,9 +41,12 @@ class Reporter:
                 self._report(function, problem)
 
     def _report(self, function: TracedFunction, problem: Problem) -> None:
-        file, line, inside = function.file, function.line, ""
+        file = function.file
+        line = function.line
+        inside = ""
         if problem.code:
-            file, line = problem.code.co_filename, problem.line
+            file = problem.code.co_filename
+            line = problem.line
             inside = f"in {problem.code.co_name}, "
         message = f"{function.name} ({inside}{file}, line {line}): {self._sentences(problem)}"
         if self._is_strict and problem.reason is not Reason.COSTLY_CHECK:

@@ -137,7 +137,8 @@ def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
 
 
 def _lacks_of(use: Use, rows: Rows) -> Iterator[Lack]:
-    missing, name = look_up(use.name).missing, use.name
+    missing = look_up(use.name).missing
+    name = use.name
     is_told_at_its_import = use.imported and look_up(use.imported).missing
     if missing and not is_told_at_its_import:
         yield _missing_name(use, missing, rows)
@@ -146,14 +147,17 @@ def _lacks_of(use: Use, rows: Rows) -> Iterator[Lack]:
     if missing and not target:
         return
     taken = parameters_of(target if missing else name) if use.keywords else None
-    for keyword in use.keywords if taken is not None else ():
-        if keyword not in (taken or ()):
-            yield _lost_keyword(name, keyword, taken or (), target)
+    if taken is None:
+        return
+    for keyword in use.keywords:
+        if keyword not in taken:
+            yield _lost_keyword(name, keyword, taken, target)
 
 
 def _missing_name(use: Use, missing: str, rows: Rows) -> Lack:
     name = use.name if use.name in rows else missing
-    row, error = row_for(name, rows), use.error
+    row = row_for(name, rows)
+    error = use.error
     if error is ImportError and missing != use.name:
         error = ModuleNotFoundError
     if row and row.target and resolves(row.target):

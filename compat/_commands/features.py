@@ -102,7 +102,8 @@ def _dynamic_sizes() -> None:
 
 
 def _updated_weights() -> None:
-    model, args = Gated(), _arguments()
+    model = Gated()
+    args = _arguments()
     backend = wrap(lambda gm, example_inputs: copy.deepcopy(gm).forward, strict=True)
     compiled = torch.compile(model, backend=backend)
     for _ in range(2):

@@ -161,8 +161,10 @@ class Guards:
                 self._add(node, lines_of([node]))
 
     def _add(self, condition: ast.expr, lines: range) -> None:
-        is_conjunction = isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.And)
-        for test in condition.values if is_conjunction else [condition]:  # type: ignore[attr-defined]
+        tests = [condition]
+        if isinstance(condition, ast.BoolOp) and isinstance(condition.op, ast.And):
+            tests = condition.values
+        for test in tests:
             if last_name(test) == "TYPE_CHECKING":
                 self._conditional.append((lines, None))
             elif isinstance(test, ast.Call) and last_name(test.func) == "hasattr" and test.args:

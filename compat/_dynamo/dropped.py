@@ -29,7 +29,9 @@ class Traced(NamedTuple):
 def symbolic_values(frame: Frame | None, locate: Locator) -> dict[Key, Traced]:
     """Return all that Dynamo has made symbols for, whether it passes it or not."""
     by_key: dict[Key, Traced] = {}
-    for tracked in frame.symbolic_fakes if frame else ():
+    if frame is None:
+        return by_key
+    for tracked in frame.symbolic_fakes:
         location = locate(tracked.source)
         if location.value is not MISSING and dimensions(tracked.fake):
             is_number = isinstance(tracked.fake, torch.SymInt)

@@ -98,7 +98,9 @@ class Frame:
 
         It did so for a compiled function without a source file, unless the graph broke in it.
         """
-        for function, args in _compiled_calls() if self.break_line is None else ():
+        if self.break_line is not None:
+            return None
+        for function, args in _compiled_calls():
             if type(function) is FunctionType and function.__code__ is self.code:
                 return None if has_source_file(function) else args
         return None
@@ -125,9 +127,11 @@ class Frame:
     @property
     def assigns_to_closure(self) -> bool:
         """Tell whether the function has a store into a variable of an enclosing function."""
-        return self.output is not None and any(
+        if self.output is None or not self.code.co_freevars:
+            return False
+        return any(
             instruction.opname == "STORE_DEREF" and instruction.argval in self.code.co_freevars
-            for instruction in (dis.get_instructions(self.code) if self.code.co_freevars else ())
+            for instruction in dis.get_instructions(self.code)
         )
 
     def assigns_to(self, value: object) -> bool:
@@ -183,7 +187,8 @@ class FrameFinder:
     """
 
     def __init__(self, code: CodeType) -> None:
-        self._code, self._depth = code, 0
+        self._code = code
+        self._depth = 0
         self._originals = torch._dynamo.utils.orig_code_map
         # A reference would keep the replacement alive, and with it this object.
         self._replacement_id = 0
@@ -205,7 +210,8 @@ class FrameFinder:
     def _search(self) -> FrameType:
         for depth, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1))):
             if self._originals.get(frame.f_code) is self._code:
-                self._depth, self._replacement_id = depth, id(frame.f_code)
+                self._depth = depth
+                self._replacement_id = id(frame.f_code)
                 return frame
         raise LookupError(self._code)
 

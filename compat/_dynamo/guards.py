@@ -67,7 +67,8 @@ def _count_only_for(name: str, value: object, history: ChangeHistory) -> None:
 
     Dynamo goes by the objects in a trace's `id_matched_objs`. The guard here checks nothing.
     """
-    reference, history.has_hidden_trace = weakref.ref(value), True
+    reference = weakref.ref(value)
+    history.has_hidden_trace = True
 
     def list_object(builder: Any, guard: object) -> None:
         builder.id_matched_objs[name] = reference
@@ -79,7 +80,8 @@ def _raise_for_recompilation(frame: Frame) -> None:
     """Raise as `error_on_recompile` does, where Dynamo has overlooked a trace that compat hid."""
     # At this stage Dynamo lets an AssertionError pass, and would wrap a plain RecompileError.
     bases = torch._dynamo.exc.RecompileError, AssertionError
-    code, error_class = frame.code, type("RecompileError", bases, {})
+    code = frame.code
+    error_class = type("RecompileError", bases, {})
     message = f"Recompiling function {code.co_name} in {code.co_filename}:{code.co_firstlineno}"
 
     def fail(builder: object, guard: object) -> None:

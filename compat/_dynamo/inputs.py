@@ -53,7 +53,8 @@ def _describe(node: fx.Node, locate: Locator) -> GraphInput:
     if isinstance(value, torch.SymInt):
         role = "size" if type(source).__name__ == "TensorPropertySource" else "int"
     elif type(source).__name__ == "NumpyTensorSource":
-        role, key = "array", id(location.value)
+        role = "array"
+        key = id(location.value)
     elif isinstance(value, torch.Tensor):
         is_number = argument is not None and not argument.is_tensor
         if location.path and is_number and value.dtype is torch.float64:
@@ -61,7 +62,8 @@ def _describe(node: fx.Node, locate: Locator) -> GraphInput:
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 value = value.item()
         else:
-            role, key = "tensor", id(value)
+            role = "tensor"
+            key = id(value)
     size = expression(value) if role == "size" else None
     return GraphInput(node, role, value, source, location, key, size)
 

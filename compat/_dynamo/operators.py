@@ -93,7 +93,8 @@ def display_name(node: fx.Node) -> str:
 
 def public_name(node: fx.Node) -> str:
     """Return the name by which users know a call, such as `torch.nn.functional.gelu`."""
-    name, bare_name = display_name(node), getattr(node.target, "__name__", "")
+    name = display_name(node)
+    bare_name = getattr(node.target, "__name__", "")
     if name.startswith("torch._C."):
         for module in (torch.nn.functional, torch.linalg, torch.fft, torch.special):
             short_name = bare_name.removeprefix(f"{module.__name__.rpartition('.')[2]}_")
@@ -207,4 +208,5 @@ def is_call_of(node: fx.Node, *qualified_names: str) -> bool:
 
 
 # Attributes of a function: Dynamo must not trace it, or traces this other one in its place.
-DISABLE, INLINE = "_torchdynamo_disable", "_torchdynamo_inline"
+DISABLE = "_torchdynamo_disable"
+INLINE = "_torchdynamo_inline"

@@ -90,7 +90,8 @@ class Locator:
     """Follows sources through a frame's variables. Without any it gives paths alone."""
 
     def __init__(self, variables: Mapping[str, object], globals_: Mapping[str, object]) -> None:
-        self.variables, self.globals = variables, globals_
+        self.variables = variables
+        self.globals = globals_
         # By a source's id. The source is kept too, so that its id stays its own.
         self._locations: dict[int, Location] = {}
         self._sources: list[Source] = []
@@ -163,10 +164,12 @@ class Locator:
             return _attribute(base, member)
         if not _is_item(source):
             return Location()
-        key, position = source.index, 0
+        key = source.index
+        position = 0
         if type(key).__name__ == "ConstDictKeySource":
-            keys = static.entries(base.value)
-            key, position = keys[key.index][0] if keys else key.index, key.index
+            position = key.index
+            entries = static.entries(base.value)
+            key = entries[position][0] if entries else position
         if base.path and base.path.base and base.path.key in (*static.MODULE_STORES, "__dict__"):
             module_source = source.base
             while type(module_source).__name__.endswith(_TRANSPARENT):
@@ -201,7 +204,8 @@ def follower(sources: Sequence[Source]) -> Callable[[Any, Any], list[Any]]:
 
     It runs at every call, so it is generated, and takes each step that sources share only once.
     """
-    lines, variables = ["def follow(L, G):"], dict[str, str]()
+    lines = ["def follow(L, G):"]
+    variables = dict[str, str]()
 
     def variable(source: Source) -> str:
         text = expression = _python_of(source)

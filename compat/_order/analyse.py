@@ -53,7 +53,8 @@ def analyse(gm: fx.GraphModule, restores_inputs: bool = False) -> Analysis:
     realised = walked.walk.realised if walked else {}
     static_keys = frozenset(key for key, value in realised.items() if _had_no_symbol(value))
     dimensions = dropped.traced_dimensions(traced, inputs)
-    given_count, missing = len(inputs), []
+    given_count = len(inputs)
+    missing = []
     if restores_inputs and walked and not is_ddp_part(gm):
         keys = [key for key in realised if key in walked.walk.measured and key not in static_keys]
         missing = [key for key in keys if not dropped.can_be_passed(traced[key], locate)]
@@ -82,7 +83,8 @@ def analyse(gm: fx.GraphModule, restores_inputs: bool = False) -> Analysis:
     )
     analysed = {}
     for given in inputs:
-        path, size = paths.get(given.key), sizes.get(given)
+        path = paths.get(given.key)
+        size = sizes.get(given)
         is_owned = _is_owned(given, walked)
         analysed[given] = AnalysedInput(
             **vars(given),
@@ -172,7 +174,8 @@ def _reference_order(by_use: list[GraphInput], walk: WalkResult | None) -> list[
         if graph_input.key not in realised and graph_input.role != "size":
             unseen.append(graph_input.key)
         elif graph_input.key in realised and walk and walk.is_complete:
-            ahead_of[graph_input.key], unseen = unseen, []
+            ahead_of[graph_input.key] = unseen
+            unseen = []
     return [key for seen in realised for key in (*ahead_of.get(seen, ()), seen)] + unseen
 
 
@@ -232,14 +235,17 @@ def _path_text(
         tensor, kind, axis = locate.dimension(graph_input.source)
         if size:
             tensor = paths.get(size.tensor_key, tensor)
-            kind, axis = size.dimension.kind, size.dimension.axis
+            kind = size.dimension.kind
+            axis = size.dimension.axis
         path = size_path(tensor and declaration.declared_path(tensor), kind, axis)
     return str(declaration.declared_path(path)) if path else graph_input.node.name
 
 
 def _distinct_paths(texts: Mapping[GraphInput, str], order: list[Key]) -> dict[GraphInput, str]:
     """Return the paths with a number on each repeat, as for two keys that are written alike."""
-    ranks, counts, distinct = {key: rank for rank, key in enumerate(order)}, Counter[str](), {}
+    ranks = {key: rank for rank, key in enumerate(order)}
+    counts = Counter[str]()
+    distinct = {}
     for given in sorted(texts, key=lambda given: ranks.get(given.key, len(ranks))):
         counts[text := texts[given]] += 1
         is_repeat = counts[text] > 1 and given.role != "size"
@@ -250,7 +256,8 @@ def _distinct_paths(texts: Mapping[GraphInput, str], order: list[Key]) -> dict[G
 def _traced_function(
     graph: fx.Graph, frame: Frame | None, declaration: Declaration, by_use: list[Input]
 ) -> TracedFunction:
-    code, function = declaration.code, declaration.function
+    code = declaration.code
+    function = declaration.function
     if frame is None or code is None:
         return TracedFunction.guessed(graph)
     tensors = tensor_paths(by_use)

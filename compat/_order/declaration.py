@@ -96,8 +96,12 @@ class Declaration:
     def rank(self, path: AccessPath) -> tuple[int, int, str, list[tuple[int, str]]]:
         """Return a key that sorts parameters, other variables, closures, then globals."""
         root, *steps = self.declared_path(path).chain()
-        group = 0 if self.is_argument(path) else 1 if root.step == "local" else 2
-        declared = self._ranks.get(root.key, len(self._ranks)) if group == 0 else 0
+        if self.is_argument(path):
+            group = 0
+            declared = self._ranks.get(root.key, len(self._ranks))
+        else:
+            group = 1 if root.step == "local" else 2
+            declared = 0
         given_steps = path.chain()[-len(steps) :] if steps else []
         positions = [(self._member(step).position, str(step.plain_key)) for step in given_steps]
         return group, declared, root.key, positions
@@ -105,8 +109,9 @@ class Declaration:
     def _member(self, path: AccessPath) -> _Member:
         """Return the value at a path, and its place in its container."""
         if path.base is None:
-            frame = self._frame
-            scope = {} if frame is None else frame.locals if path.step == "local" else frame.globals
+            if self._frame is None:
+                return _Member(0, None)
+            scope = self._frame.locals if path.step == "local" else self._frame.globals
             return _Member(0, scope.get(path.key))
         if path.base not in self._members:
             container = self._member(path.base).value
@@ -119,7 +124,8 @@ class Declaration:
             self._members[path.base] = {
                 key: _Member(n, value) for n, (key, value) in enumerate(items)
             }
-        members, key = self._members[path.base], path.plain_key
+        members = self._members[path.base]
+        key = path.plain_key
         if type(key) is ObjectKey:
             return next(itertools.islice(members.values(), key.position, None), _Member(0, None))
         return members.get(key) or members.get(str(key), _Member(0, None))

@@ -166,8 +166,9 @@ def code_digests(gm: fx.GraphModule) -> tuple[tuple[str, str], ...]:
     """Return the name and a digest of each function outside torch that has made a node."""
     lines: dict[str, set[int]] = collections.defaultdict(set)
     for node in gm.graph.nodes:
-        for file, line in _user_frames(node) if node.op.startswith("call") else ():
-            lines[file].add(line)
+        if node.op.startswith("call"):
+            for file, line in _user_frames(node):
+                lines[file].add(line)
     digests = {}
     for file, used in lines.items():
         text = linecache.getlines(file)

@@ -36,7 +36,8 @@ def in_node(node: fx.Node) -> Iterator[str]:
     if node.op == "call_module":
         yield from _in_layer(attribute_of(node.graph.owning_module, node.target))
         return
-    name, bare_name = operators.display_name(node), operators.torch_name(node)
+    name = operators.display_name(node)
+    bare_name = operators.torch_name(node)
     if operators.was_never_traced(node):
         yield name
     elif bare_name is not None:

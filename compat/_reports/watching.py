@@ -185,7 +185,8 @@ def announce(
     """Tell every watcher of a graph that a backend is about to get, and return its report."""
     if not is_watched():
         return None
-    graph, places = describing.describe(function, gm, layout), describing.places(gm, layout)
+    graph = describing.describe(function, gm, layout)
+    places = describing.places(gm, layout)
     translated = collections.Counter(gm.meta.get(TRANSLATED, ()))
     report = GraphReport(
         graph.function,
@@ -229,6 +230,7 @@ def _members(gm: fx.GraphModule) -> dict[int, str]:
         member = attribute_of(gm, node.target) if node.op in ("get_attr", "call_module") else None
         if isinstance(member, torch.Tensor):
             places[id(member)] = f"attribute {node.target}"
-        for _, tensor in tensors_of(member) if isinstance(member, torch.nn.Module) else ():
-            places.setdefault(id(tensor), f"attribute of layer {node.target}")
+        elif isinstance(member, torch.nn.Module):
+            for _, tensor in tensors_of(member):
+                places.setdefault(id(tensor), f"attribute of layer {node.target}")
     return places

@@ -47,9 +47,11 @@ def _reordering(parameter: str, compiled: Code, positions: Sequence[int], layout
             picked[position] += f".to(dtype{position})"
     result = f"compiled({', '.join(picked[position] for position in positions)})"
     if len(positions) > MAX_SPELLED_OUT and not layout.number_dtypes:
-        result, scope["pick"] = "compiled(*pick(a))", operator.itemgetter(*positions)
+        result = "compiled(*pick(a))"
+        scope["pick"] = operator.itemgetter(*positions)
     if layout.output_positions:
-        result, scope["sort"] = f"sort({result})", operator.itemgetter(*layout.result_positions)
+        result = f"sort({result})"
+        scope["sort"] = operator.itemgetter(*layout.result_positions)
     return generate(f"def reorder({parameter}):\n    return {result}", scope)
 
 
@@ -72,13 +74,15 @@ def checking_adapter(
     )
     differences = []
     for name in layout.weights:
-        position, weight = layout.given_positions[name], state.weights[name]
+        position = layout.given_positions[name]
+        weight = state.weights[name]
         scope[f"expected{position}"] = weight
         differences.append(f"a[{position}] is not expected{position}")
         if name in layout.resized_weights:
             differences.append(f"a[{position}].shape != {tuple(weight.shape)}")
     for name in layout.numbers:
-        position, value = layout.given_positions[name], state.numbers[name]
+        position = layout.given_positions[name]
+        value = state.numbers[name]
         given = f"a[{position}]" if type(value) is int else f"a[{position}].item()"
         if value == 0 or math.isnan(value):  # 0.0 equals -0.0, and nan equals nothing.
             differences.append(f"str({given}) != '{value}'")

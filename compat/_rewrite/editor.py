@@ -52,7 +52,9 @@ class GraphEditor:
         nodes: dict[str, fx.Node],
         state: ModelState,
     ) -> None:
-        self.original, self.graph, self.state = original, graph, state
+        self.original = original
+        self.graph = graph
+        self.state = state
         # By its name in Dynamo's graph, the node that now has each value.
         self.nodes = nodes
         self.original_examples = {name: example_of(node) for name, node in nodes.items()}
@@ -115,14 +117,16 @@ class GraphEditor:
         self, reader: fx.Node, subgraph: fx.GraphModule, rewrite: Rewrite, state: ModelState
     ) -> None:
         """Point `reader` at a rewritten copy of its subgraph. Other nodes keep the old one."""
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph = fx.Graph()
+        copies = dict[fx.Node, fx.Node]()
         output = graph.output(graph.graph_copy(subgraph.graph, copies))
         old_output = output_node(subgraph.graph)
         nodes = {old.name: new for old, new in copies.items()} | {old_output.name: output}
         inner = GraphEditor(subgraph, graph, nodes, state)
         rewrite.apply(inner)
         self.translations += inner.translations
-        member, name = Member(new_module(subgraph, graph, inner.members, {})), str(reader.target)
+        member = Member(new_module(subgraph, graph, inner.members, {}))
+        name = str(reader.target)
         if sum(node.op == "get_attr" and node.target == name for node in self.graph.nodes) > 1:
             reader.target = self.add_as(name, member)
         else:
@@ -133,4 +137,5 @@ def replace_uses(node: fx.Node, value: fx.node.Argument) -> None:
     """Replace each use of a node by a value, which need not be a node."""
     for user in list(node.users):
         args, kwargs = fx.map_arg((user.args, user.kwargs), lambda n: value if n is node else n)
-        user.args, user.kwargs = args, kwargs
+        user.args = args
+        user.kwargs = kwargs

@@ -37,7 +37,8 @@ class RewriteFailed(Exception):
 
     def __init__(self, name: str, error: Exception) -> None:
         super().__init__(name, error)
-        self.name, self.error = name, error
+        self.name = name
+        self.error = error
 
     def __str__(self) -> str:
         return f"{type(self.error).__name__}: {self.error}"

@@ -66,7 +66,8 @@ class SpecialisationCache:
 
     def entry_point(self) -> Code:
         """Return the function that Dynamo calls."""
-        store, fast_path = self._store, self._store.fast_paths.get
+        store = self._store
+        fast_path = self._store.fast_paths.get
         if not self._layout.weights:
             return lambda *args: store.other_calls(args)
         position = self._layout.given_positions[next(iter(self._layout.weights))]
@@ -337,7 +338,8 @@ class SpecialisationCache:
         self, specialisation: Specialisation, model: Model
     ) -> list[Callable[[], bool]] | None:
         """Return the functions that send a call down the slow path, or None if all must go."""
-        layout, checks = self._layout, []
+        layout = self._layout
+        checks = []
         if layout.unguarded:
             ways = [model.locate.steps(source) for source in layout.unguarded.values()]
             if None in ways:

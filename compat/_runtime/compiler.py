@@ -153,7 +153,8 @@ class Compiler:
         self, call: BackendCall, gm: fx.GraphModule, examples: Examples, fault: Exception
     ) -> Code:
         """Pass Dynamo's own graph on if its order can do no harm, and else run that graph."""
-        nodes, options = list(gm.graph.nodes), call.options
+        nodes = list(gm.graph.nodes)
+        options = call.options
         input_count = sum(node.op == "placeholder" for node in nodes)
         has_one_order = input_count < 2 and len(nodes[-1].all_input_nodes) < 2
         is_native = options.order == "native" and options.weights == options.floats == "inputs"

@@ -30,7 +30,8 @@ class HookMonitor:
         `read_ids` gives the ids of the running call's modules, enough to tell its layers from
         others. `always_compare` is for code that is wrong for other layers even without a hook.
         """
-        self._read_identifying_ids, self._always_compare = read_ids, always_compare
+        self._read_identifying_ids = read_ids
+        self._always_compare = always_compare
         self._identifying_ids: Sequence[int] = ()
         self._registrations = -1
         self._hook_stores: list[object] = []
@@ -49,7 +50,8 @@ class HookMonitor:
         # A hook that is a method of the model would keep that alive through a strong reference.
         self._hook_stores = [weakref.proxy(s) if type(s) is OrderedDict else True for s in stores]
         self._parts = [weakref.ref(part) for layer in layers for part in layer.modules()]
-        self._identifying_ids, self._registrations = identifying_ids, RemovableHandle.next_id
+        self._identifying_ids = identifying_ids
+        self._registrations = RemovableHandle.next_id
 
     def has_changed(self) -> bool:
         """Tell whether the running call may have other layers, or a hook."""

@@ -53,7 +53,8 @@ class ModelFinder:
         self._guarded = {
             n: traced.weights[n] for n in layout.attributes if n not in layout.unguarded
         }
-        self._slow_frames, self._fast_frames = FrameFinder(code), FrameFinder(code)
+        self._slow_frames = FrameFinder(code)
+        self._fast_frames = FrameFinder(code)
         layers = {key: layer.source for key, layer in layout.layers.items()}
         parts: list[tuple[Part, Source]] = [*layout.varying_weights.items(), *layers.items()]
         owners = {part: locate.owner_source(source) for part, source in parts}

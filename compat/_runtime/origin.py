@@ -72,12 +72,14 @@ def origin_of(module: nn.Module, args: Sequence[object]) -> GraphOrigin:
     if not paths.keys() >= set(names):
         paths.update(weight_paths(module, names))
     if isinstance(module, fx.GraphModule):
-        function, inputs = TracedFunction.guessed(module.graph), graph_inputs(module)
+        function = TracedFunction.guessed(module.graph)
+        inputs = graph_inputs(module)
     else:
         function = TracedFunction(None, "?", 0, type(module).__name__)
         inputs = [Input("argument", f"args[{index}]") for index in range(len(args))]
     if running:
-        function, running.is_lowered_by_compat = running.call.function, True
+        function = running.call.function
+        running.is_lowered_by_compat = True
     isolation = _without_context if hidden_context() else contextlib.nullcontext
     kinds = [TensorKind.of(value) for value in (*weights.values(), *args)]
     return GraphOrigin(

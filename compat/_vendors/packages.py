@@ -42,8 +42,11 @@ class Package:
         replaced = [name for name, row in self.rows.items() if row.always]
         words = re.compile("|".join(map(last_part, replaced)).encode())
         modules = re.compile("|".join(name.split(".")[-2] for name in replaced).encode())
-        spec, found = sources.locate(self.name), set[str]()
-        for source in sources.of_package(self.name, spec) if spec else ():
+        spec = sources.locate(self.name)
+        if spec is None:
+            return frozenset()
+        found = set[str]()
+        for source in sources.of_package(self.name, spec):
             with contextlib.suppress(*sources.UNREADABLE):  # It cannot be imported.
                 if words.search(text := source.file.read_bytes()):
                     assigned, quoted = patched_names(sources.parse(text, str(source.file)))

@@ -45,10 +45,8 @@ class Imports:
 
     def _add_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
-            variable, name = (
-                alias.asname or alias.name.partition(".")[0],
-                imported_name(node, alias),
-            )
+            variable = alias.asname or alias.name.partition(".")[0]
+            name = imported_name(node, alias)
             if isinstance(node, ast.Import) and not alias.asname:
                 name = variable
             if is_torchs(name) and variable != "*":
@@ -95,7 +93,9 @@ def patched_names(tree: ast.Module) -> tuple[set[str], set[str]]:
 
     The latter are all names in quotes, if the file calls something like `setattr` or `mock.patch`.
     """
-    assigned, quoted, sets_by_name = set(), set(), False
+    assigned = set()
+    quoted = set()
+    sets_by_name = False
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             if last_name(node.value) not in ("self", "cls"):

@@ -54,7 +54,8 @@ def _is_preamble(node: ast.stmt) -> bool:
 
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, rows: Rows, imports: Imports) -> None:
-        self._rows, self._imports = rows, imports
+        self._rows = rows
+        self._imports = imports
         self.attributes: dict[Use, str] = {}
         self.is_changed = False
         self._unvisited: list[ast.AST] = []
@@ -93,10 +94,8 @@ class _Rewriter(ast.NodeTransformer):
             return [node]
         lines = []
         for alias in node.names:
-            line, name = (
-                ast.unparse(ast.ImportFrom(node.module, [alias], 0)),
-                imported_name(node, alias),
-            )
+            line = ast.unparse(ast.ImportFrom(node.module, [alias], 0))
+            name = imported_name(node, alias)
             is_moved = row_for(name, self._rows) or node.module in self._rows
             if alias.name != "*" and is_moved:
                 line = f"{alias.asname or alias.name} = {self._replacement(name, 'from')}"
@@ -110,7 +109,9 @@ class _Rewriter(ast.NodeTransformer):
         return [_statement(line, node) for line in lines]
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        for dotted in self._imports.readings_of(node) if isinstance(node.ctx, ast.Load) else ():
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        for dotted in self._imports.readings_of(node):
             if row_for(dotted.name, self._rows):
                 # Another variable of that name may hide the import.
                 is_import = f"{dotted.variable} is {self._replacement(dotted.imported, 'module')}"
@@ -135,7 +136,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def _in_pattern(self, node: ast.expr) -> ast.expr:
         """Redirect a name in a pattern, where only dotted names may stand."""
-        for name in self._imports.names_of(node) if isinstance(node, ast.Attribute) else ():
+        if not isinstance(node, ast.Attribute):
+            return node
+        for name in self._imports.names_of(node):
             if row_for(name, self._rows):
                 return _expression(self._replacement(name, "read"), node)
         return node

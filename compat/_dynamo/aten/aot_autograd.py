@@ -80,7 +80,9 @@ def has_checkpoints(joint: fx.GraphModule) -> bool:
 
 def convert_numeric_tags(joint: fx.GraphModule) -> None:
     """Turn 2.3's numbers in `meta["recompute"]` into the policies that this torch expects."""
-    for node in joint.graph.nodes if since(5) else ():
+    if not since(5):
+        return
+    for node in joint.graph.nodes:
         if isinstance(tag := node.meta.get("recompute"), int):
             policy = torch.utils.checkpoint.CheckpointPolicy
             node.meta["recompute"] = policy.PREFER_RECOMPUTE if tag else policy.MUST_SAVE

@@ -90,7 +90,8 @@ def is_pure(node: fx.Node) -> bool:
         return False
     if not isinstance(node.target, torch._ops.OpOverload):
         return True  # It picks an item, or computes with sizes.
-    schema, is_torchs = schema_of(node.target), node.target.namespace in ("aten", "prims")
+    schema = schema_of(node.target)
+    is_torchs = node.target.namespace in ("aten", "prims")
     return is_torchs and bool(schema.returns) and not (is_random(node) or schema.is_mutable)
 
 

@@ -48,7 +48,8 @@ def as_new_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Return this torch's keywords for a call of `compile_fx_inner` that has 2.3's."""
     if RELEASE.is_reference:
         return dict(keywords)
-    given, renamed = _given.get({}), dict(keywords)
+    given = _given.get({})
+    renamed = dict(keywords)
     renamed.pop("user_visible_outputs", None)  # This torch reads them from the graph or `given`.
     if not renamed.get("aot_mode", True):
         del renamed["aot_mode"]
@@ -67,5 +68,6 @@ def _count_leading(indices: Sequence[int]) -> int:
 def _visible_outputs(gm: fx.GraphModule, given: Mapping[str, Any]) -> list[str]:
     if "user_visible_outputs" in given:
         return list(given["user_visible_outputs"] or ())
-    outputs, meta = outputs_of(gm.graph), output_node(gm.graph).meta
+    outputs = outputs_of(gm.graph)
+    meta = output_node(gm.graph).meta
     return [str(outputs[index]) for index in meta.get("user_visible_output_idxs", ())]

@@ -57,7 +57,8 @@ class TraceSettings:
 
     def __init__(self, frame: Frame) -> None:
         self.backend_name = getattr(frame.output.compiler_fn, "__name__", "<unknown compiler_fn>")
-        self.globals, self.variable_names = frame.globals, tuple(frame.locals)
+        self.globals = frame.globals
+        self.variable_names = tuple(frame.locals)
         self.is_fullgraph = frame.output.root_tx.one_graph
         self.allows_in_graph = since(4) and frame.output.has_user_defined_allowed_in_graph
         self.traced_code = list(frame.output.tracing_context.traced_code) if since(8) else []
@@ -68,7 +69,8 @@ class Stub:
     """Keeps a backend's code for one model, under the guards that the backend has added."""
 
     def __init__(self, settings: TraceSettings, inputs: SavedInputs) -> None:
-        self._settings, self._inputs = settings, inputs
+        self._settings = settings
+        self._inputs = inputs
         self._function = _new_function(settings.variable_names, settings.globals)
         self._codes: list[Code | None] = []
         self._guarded_symbols: set[object] = set()
@@ -92,7 +94,8 @@ class Stub:
         """
         if self._fault is not None:
             raise copy.copy(self._fault)
-        settings, outer_request = self._settings, getattr(_running, "request", None)
+        settings = self._settings
+        outer_request = getattr(_running, "request", None)
         if compile_ is None:
             context: Any = torch._dynamo.eval_frame.RunOnlyContext()
         else:
@@ -134,10 +137,8 @@ class Stub:
         fake_mode: FakeTensorMode,
     ) -> int:
         """Call the backend within Dynamo's compilation of the stub. Return the code's index."""
-        output, context = (
-            torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output,
-            torch._guards.TracingContext.get(),
-        )
+        output = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+        context = torch._guards.TracingContext.get()
         output.has_user_defined_allowed_in_graph = self._settings.allows_in_graph
         if since(8):
             context.traced_code[:] = self._settings.traced_code

@@ -102,7 +102,8 @@ class SavedInputs:
                 if self.shape_env.var_to_range:
                     _make_fake(node, example, fake_mode, context.tensor_to_context[example])
             if argument := copy.copy(self._arguments[position]):
-                argument._example, node.meta["grapharg"] = example, argument
+                argument._example = example
+                node.meta["grapharg"] = argument
                 if argument.fake_tensor is not None:
                     argument.fake_tensor = example_of(node)
             examples.append(example)

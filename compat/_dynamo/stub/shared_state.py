@@ -73,7 +73,8 @@ class SavedStreams:
         self._kept: list[object] = []
         if since(10):
             module = torch._dynamo.graph_bytecode_inputs
-            self._table, self._kept = module.index_to_external_object_weakref, module.keep_alive
+            self._table = module.index_to_external_object_weakref
+            self._kept = module.keep_alive
         self._saved = copy.copy(self._table), list(self._kept)
 
     def restore(self) -> None:

@@ -55,7 +55,9 @@ class SymbolCopier:
     def __init__(
         self, old_env: ShapeEnv, fake_mode: Any, values: Mapping[sympy.Symbol, float]
     ) -> None:
-        self._old_env, self._env, self.fake_mode = old_env, fake_mode.shape_env, fake_mode
+        self._old_env = old_env
+        self._env = fake_mode.shape_env
+        self.fake_mode = fake_mode
         for name in vars(old_env).keys() & _TABLES:
             setattr(self._env, name, copy.copy(getattr(old_env, name)))
         (self._values,) = (vars(self._env)[name] for name in vars(self._env).keys() & _VALUE_TABLES)
@@ -104,7 +106,9 @@ class SymbolCopier:
     def renew_examples(self, gm: fx.GraphModule) -> None:
         """Replace the example value of each node, in subgraphs too."""
         for part in gm.modules():
-            for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            if not isinstance(part, fx.GraphModule):
+                continue
+            for node in part.graph.nodes:
                 if "example_value" in node.meta:
                     node.meta["example_value"] = self.example(node.meta["example_value"])
 

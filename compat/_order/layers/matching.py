@@ -65,11 +65,13 @@ class Matcher:
     """Matches the layers of one graph. It keeps nothing but the proofs that it has made."""
 
     def __init__(self, frame: Frame, graph: fx.Graph, inputs: list[GraphInput]) -> None:
-        self._frame, self._graph = frame, graph
-        self._counterparts = {
-            (id(example_of(node)), None if node.op == "placeholder" else node.target): node
-            for node in (graph.nodes if graph is not frame.graph else ())
-        }
+        self._frame = frame
+        self._graph = graph
+        self._counterparts: dict[tuple[int, object], fx.Node] = {}
+        if graph is not frame.graph:
+            for node in graph.nodes:
+                target = None if node.op == "placeholder" else node.target
+                self._counterparts[id(example_of(node)), target] = node
         floats = {
             graph_input.node.name: graph_input.value
             for graph_input in inputs

@@ -30,10 +30,12 @@ class Region:
 def find_regions(graph: fx.Graph, modules: Modules) -> list[Region]:
     """Return the nodes of each call of a layer, going by the tags in `nn_module_stack`."""
     layers = {key: m for key, m in modules.by_id.items() if modules.is_one_node(m)}
+    if not layers:
+        return []
     regions: list[Region] = []
     inside: set[fx.Node] = set()
     last_tag = None
-    for node, autocasts in _calls(graph) if layers else ():
+    for node, autocasts in _calls(graph):
         if _serves_others(node, inside):
             continue
         tags = node.meta.get("nn_module_stack", ())

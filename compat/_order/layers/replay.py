@@ -36,7 +36,8 @@ class Replay(torch.overrides.TorchFunctionMode):
 
     def __init__(self, nodes: Sequence[fx.Node], values: Values) -> None:
         super().__init__()
-        self.pending, self._values = collections.deque(nodes), values
+        self.pending = collections.deque(nodes)
+        self._values = values
 
     def __torch_function__(
         self,

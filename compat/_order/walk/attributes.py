@@ -122,7 +122,8 @@ def _read(walk: Walk, target: Object, name: str, live: Any) -> Value:
 
 def _bind(walk: Walk, entry: Any, target: Object, name: str, on_class: bool = False) -> Value:
     """Apply the descriptor protocol to an entry of the target's class, or `on_class` its own."""
-    kind, path = type(entry), attribute_path(target.path, name)
+    kind = type(entry)
+    path = attribute_path(target.path, name)
     if entry is MISSING or kind in static.SLOTS:
         raise Raised(AttributeError)
     cls: Any = target if inherits(target.cls, type) else walk.heap.load_realised(target.cls)

@@ -64,7 +64,8 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
         return _enter(walk, callee, args, kwargs)
     if not isinstance(callee, Object):
         return rules.opaque_call(walk, args, kwargs)
-    live, cls = callee.live, callee.cls
+    live = callee.live
+    cls = callee.cls
     if polyfill := polyfill_for(live):
         return polyfill(walk, *args, **kwargs)
     if _is_function_apply(live):
@@ -124,7 +125,8 @@ def _call_python_function(
     walk: Walk, callee: Object, args: Sequence[Value], kwargs: Keywords
 ) -> Value:
     """Walk into a function, unless Dynamo has not traced through it."""
-    live, defined_in = callee.live, static.module_name(callee.live)
+    live = callee.live
+    defined_in = static.module_name(callee.live)
     package = defined_in.partition(".")[0]
     if vars(live).get(DISABLE) and walk.cursor.finished:
         raise ReachedBreak
@@ -162,7 +164,8 @@ def _read_function(walk: Walk, callee: Object) -> Function:
 
     def cell(index: int, name: str, real: object) -> Cell:
         if id(real) not in walk.heap.cells:
-            value, outermost = static.stored(real, "cell_contents"), walk.frames[0]
+            value = static.stored(real, "cell_contents")
+            outermost = walk.frames[0]
             if name in outermost.code.co_freevars and walk.trace.frame.locals.get(name) is value:
                 walk.heap.cells[id(real)] = outermost.cells[name]
             else:
@@ -190,8 +193,10 @@ def _enter(walk: Walk, function: Function, args: Sequence[Value], kwargs: Keywor
     code = function.code
     if len(walk.frames) > 1 or not walk.trace.frame.wraps_needlessly(code):
         rules.enter_function(walk, args)
-    count, named = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-    positional, rest = code.co_varnames[:count], iter(code.co_varnames[named:])
+    count = code.co_argcount
+    named = code.co_argcount + code.co_kwonlyargcount
+    positional = code.co_varnames[:count]
+    rest = iter(code.co_varnames[named:])
     by_name = code.co_varnames[code.co_posonlyargcount : named]
     variables = dict(zip(positional[::-1], function.defaults[::-1], strict=False))
     variables |= function.keyword_defaults
@@ -259,7 +264,8 @@ def _apply_function(walk: Walk, cls: Value, args: Sequence[Value], kwargs: Keywo
     takes_context = isinstance(setup, Object) and static.from_torch(setup.live)
     context = [Object(torch.autograd.function.FunctionCtx)] if takes_context else []
     forward = attributes.get(walk, cls, "forward")
-    cursor, start = walk.cursor, len(walk.cursor.claimed)
+    cursor = walk.cursor
+    start = len(walk.cursor.claimed)
     result = tensors.higher_order(
         walk, "autograd_function_apply", [forward], [*context, *args], kwargs
     )

@@ -47,7 +47,8 @@ class Cursor:
         self._unclaimed: dict[fx.Node, int] = {}
         self._targets: set[int] = set()
         self._final: fx.Node | None = None
-        self._nodes, self._reached = list(graph.nodes), -1
+        self._nodes = list(graph.nodes)
+        self._reached = -1
         self.latest: fx.Node | None = None
         self.claimed: list[fx.Node] = []
         self.misses = 0
@@ -103,7 +104,8 @@ class Cursor:
         for position in range(self._reached + 1, len(self._nodes)):
             node = self._nodes[position]
             if is_call_of(node, *MODE_SWITCHES):
-                self._reached, self.latest = position, node
+                self._reached = position
+                self.latest = node
                 return
             if node in self._unclaimed:
                 return
@@ -128,7 +130,8 @@ class Cursor:
             ):
                 self.misses += taken != list(known)
                 if (position := self._unclaimed.pop(node)) > self._reached:
-                    self._reached, self.latest = position, node
+                    self._reached = position
+                    self.latest = node
                 self.claimed.append(node)
                 return node
         return None

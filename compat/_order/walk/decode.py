@@ -177,7 +177,9 @@ def _swap_statically(instructions: list[Instruction]) -> None:
 
 def _translate(instruction: Instruction, code: CodeType) -> list[Step]:
     """Return the operations for one instruction."""
-    name, value, arg = instruction.opname, instruction.argval, instruction.arg or 0
+    name = instruction.opname
+    value = instruction.argval
+    arg = instruction.arg or 0
     if name in _FIXED:
         return _FIXED[name]
     if name in _NAMED:

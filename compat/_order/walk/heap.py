@@ -32,7 +32,8 @@ Tracked = TypeVar("Tracked")
 
 class Heap:
     def __init__(self, trace: Trace, latest_node: Callable[[], fx.Node | None]) -> None:
-        self._trace, self._latest_node = trace, latest_node
+        self._trace = trace
+        self._latest_node = latest_node
         self.realised: dict[Key, Loaded] = {}
         # What the walked code has assigned to globals, and the cells of live closures by id.
         self.globals: dict[tuple[int, str], Cell] = {}
@@ -135,7 +136,9 @@ class Heap:
 
     def _convert(self, loaded: Loaded) -> Any:
         """Return a new value of the walk's for a live one."""
-        live, cls, path = loaded.live, type(loaded.live), loaded.path
+        live = loaded.live
+        cls = type(loaded.live)
+        path = loaded.path
         if is_a(live, torch.Tensor) or (
             static.module_name(cls) == "numpy" and hasattr(cls, "__array__")
         ):
@@ -173,7 +176,8 @@ class Heap:
 
     def _content(self, loaded: Loaded) -> Any:
         """Return a copy of the list, tuple, dict or constant that the live value is."""
-        live, path = loaded.live, loaded.path
+        live = loaded.live
+        path = loaded.path
         for base in (str, int, float):
             if is_a(live, base):
                 return base.__getnewargs__(live)[0]

@@ -39,15 +39,18 @@ class Machine:
     """One call of one function. `do_x` performs the operation `x` of `decode`."""
 
     def __init__(self, walk: Walk, function: Function, variables: Keywords) -> None:
-        self.walk, self.code, self.globals = walk, function.code, function.globals
+        self.walk = walk
+        self.code = function.code
+        self.globals = function.globals
         if self.code not in walk.shared_work.programs:
             walk.shared_work.programs[self.code] = decode(self.code)
         self.ops, self.index = walk.shared_work.programs[self.code]
         self.cells: dict[str, Cell] = collections.defaultdict(Cell)
         self.cells.update((name, Cell(value)) for name, value in variables.items())
         self.cells.update(zip(self.code.co_freevars, function.closure, strict=False))
-        for name in self.code.co_cellvars if walk.frames else ():
-            walk.heap.track(self.cells[name], is_created=True)
+        if walk.frames:
+            for name in self.code.co_cellvars:
+                walk.heap.track(self.cells[name], is_created=True)
         self.stack: list[Any] = []
         self.blocks: list[tuple[int, int, int]] = []
         self.yielded: Iterable[Value] | None = None
@@ -267,17 +270,20 @@ class Machine:
         )
 
     def do_match_keys(self, _: int) -> None:
-        walk, (subject, keys) = self.walk, rules.operands(self.walk, *self.stack[-2:])
+        walk = self.walk
+        (subject, keys) = rules.operands(self.walk, *self.stack[-2:])
         matches = all(protocols.contains(walk, subject, key) for key in keys)
         items = (protocols.operate(walk, operator.getitem, subject, key) for key in keys)
         self.stack.append(tuple(items) if matches else None)
 
     def do_without_keys(self) -> None:
-        keys, subject = self.stack.pop(), protocols.mapping(self.walk, self.stack[-1])
+        keys = self.stack.pop()
+        subject = protocols.mapping(self.walk, self.stack[-1])
         self.stack.append({key: item for key, item in subject.items() if key not in keys})
 
     def do_match_class(self, positional: int) -> None:
-        walk, (subject, cls, names) = self.walk, rules.operands(self.walk, *self.take(3))
+        walk = self.walk
+        (subject, cls, names) = rules.operands(self.walk, *self.take(3))
         captured: tuple[Value, ...] | None = None
         if builtin_polyfills.is_instance(walk, subject, cls):
             if positional and not isinstance(subject, Object):

@@ -109,7 +109,8 @@ def _is_updated_in_place(walk: Walk, holder: object) -> bool:
 
 def _parts(walk: Walk, values: Iterable[object]) -> Iterator[object]:
     """Yield each value and its contents, depth first. Tracked objects are not entered."""
-    pending, seen = list(values)[::-1], set()
+    pending = list(values)[::-1]
+    seen = set()
     while pending:
         yield (value := pending.pop())
         # A cell that is not tracked is one of the frame's own variables.

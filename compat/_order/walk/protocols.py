@@ -111,7 +111,8 @@ def store_item(walk: Walk, container: Value, key: Value, value: Value) -> None:
     if isinstance(container, Tensor) or container is UNKNOWN:
         tensors.operate(walk, "setitem", [container, key, value])
     elif call_special(walk, container, "__setitem__", key, value) is MISSING:
-        container, key = content(container), rules.as_constant(walk, key)
+        container = content(container)
+        key = rules.as_constant(walk, key)
         if type(container) is list or run_builtin(operator.contains, container, key) is True:
             attributes.replaces(walk, run_builtin(operator.getitem, container, key), value)
         run_builtin(operator.setitem, container, key, value)
@@ -121,9 +122,10 @@ def truth(walk: Walk, value: Value) -> Value:
     """Return `bool(value)`, or UNKNOWN."""
     if isinstance(value, Tensor):
         return UNKNOWN
-    for name in ("__bool__", "__len__") if isinstance(value, Object) else ():
-        if (result := call_special(walk, value, name)) is not MISSING:
-            return truth(walk, result)
+    if isinstance(value, Object):
+        for name in ("__bool__", "__len__"):
+            if (result := call_special(walk, value, name)) is not MISSING:
+                return truth(walk, result)
     return run_builtin(bool, content(value))
 
 

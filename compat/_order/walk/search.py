@@ -40,7 +40,8 @@ def walk(trace: Trace) -> WalkResult:
         if _distance_from_graph(rival) == _distance_from_graph(best) and _input_order(
             rival
         ) != _input_order(best):
-            ours, theirs = best.choices.jumps, rival.choices.jumps
+            ours = best.choices.jumps
+            theirs = rival.choices.jumps
             code, line, _ = next(branch for branch in ours if ours[branch] != theirs.get(branch))
             doubt = Doubt("a branch depends on code outside Python", code, line, 0)
             best.findings.doubt = best.findings.doubt or doubt

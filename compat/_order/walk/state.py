@@ -98,7 +98,9 @@ class Walk:
     def __init__(
         self, trace: Trace, shared_work: SharedWork, jumps: Mapping[Branch, bool], caller: Caller
     ) -> None:
-        self.trace, self.shared_work, self._caller = trace, shared_work, caller
+        self.trace = trace
+        self.shared_work = shared_work
+        self._caller = caller
         # `cursor` follows the subgraph of a higher-order operator while the walk is in one.
         self.cursor = self._outermost = outermost = Cursor(trace.frame.graph, trace.regions)
         self.heap = Heap(trace, lambda: outermost.latest)

@@ -81,7 +81,8 @@ def method(walk: Walk, name: str, tensor: Tensor, /, *args: Value, **kwargs: Val
         return UNKNOWN if constant is None else run_builtin(getattr(constant, name))
     result = apply(walk, name, operands)
     if name.endswith("_") and isinstance(result, Tensor):
-        result.origin, result.example = tensor.origin, tensor.example
+        result.origin = tensor.origin
+        result.example = tensor.example
     return result
 
 
@@ -137,7 +138,8 @@ def _note_size_read(
 
 def operate(walk: Walk, name: str, values: Sequence[Value]) -> Value:
     """Apply the operator with this name to values of which one is a tensor, or unknown."""
-    operands, name = rules.graph_operation(walk, values, {}), operation_name(name)
+    operands = rules.graph_operation(walk, values, {})
+    name = operation_name(name)
     if not operands:  # Unknown numbers, or the results of operations that the walk lost sight of.
         return UNKNOWN
     result = apply(walk, name, operands, values[1] if name == "getitem" else None)

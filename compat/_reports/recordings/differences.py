@@ -24,7 +24,8 @@ Compare = Callable[[Received, Received], Iterator[Difference]]
 
 def of_inputs(old: Received, new: Received) -> Iterator[Difference]:
     def is_same(recorded: tuple[str, Input], received: tuple[str, Input]) -> bool:
-        (old_name, was), (new_name, now) = recorded, received
+        (old_name, was) = recorded
+        (new_name, now) = received
         path = spelled_as_in(old.paths, now.path)
         # A size goes by its symbol where 2.3's name for it is another size's symbol. A stored
         # recording may have this torch's own name for a key that is no literal.
@@ -57,7 +58,8 @@ def of_weights(old: Received, new: Received) -> Iterator[Difference]:
 
 
 def of_operators(old: Received, new: Received) -> Iterator[Difference]:
-    was, now = dict(old.operators or ()), dict(new.operators or ())
+    was = dict(old.operators or ())
+    now = dict(new.operators or ())
     for name in sorted(was.keys() | now.keys(), key=lambda name: (name in was, name)):
         if name not in was:
             text = f"new since the recording: {name}, {_uses(now[name])}"
@@ -82,7 +84,8 @@ def of_size_operators(old: Received, new: Received) -> Iterator[Difference]:
 
 
 def of_outputs(old: Received, new: Received) -> Iterator[Difference]:
-    was, now = old.outputs or (), new.outputs or ()
+    was = old.outputs or ()
+    now = new.outputs or ()
     if len(was) != len(now):
         change = _change("output", *_with_numbers_placed(was, now))
         yield Difference("outputs", f"there were {len(was)} outputs and are {len(now)}; {change}")
@@ -100,8 +103,10 @@ def _with_numbers_placed(was: Sequence[str], now: Sequence[str]) -> tuple[list[s
     sides = list(was), list(now)
     matcher = difflib.SequenceMatcher(a=was, b=now, autojunk=False)
     for change, *bounds in matcher.get_opcodes():
+        if change == "equal":
+            continue
         for side, start, stop in zip(sides, bounds[::2], bounds[1::2], strict=True):
-            for position in range(start, stop) if change != "equal" else ():
+            for position in range(start, stop):
                 if side[position] == "a number":
                     after = f", after {side[position - 1]}" if position else ""
                     side[position] = f"a number (output {position}{after.partition(' (')[0]})"
@@ -114,7 +119,8 @@ def _uses(count: int) -> str:
 
 def _change(noun: str, was: Sequence[str], now: Sequence[str]) -> str:
     """Return how one list of names differs from another."""
-    new, gone = _listed(now, was), _listed(was, now)
+    new = _listed(now, was)
+    gone = _listed(was, now)
     if new or gone:
         parts = (
             f"{word} {noun}s: {names}" for word, names in (("new", new), ("lost", gone)) if names

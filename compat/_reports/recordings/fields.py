@@ -71,7 +71,8 @@ def _write_inputs(inputs: Iterable[tuple[str, Input]]) -> object:
 def _read_inputs(value: object) -> tuple[tuple[str, Input], ...]:
     inputs = {}
     for item in _items(value):
-        name, kind = entry(item, "name", str), entry(item, "kind", str)
+        name = entry(item, "name", str)
+        kind = entry(item, "kind", str)
         if kind not in get_args(Kind):
             raise ValueError(f"{brief(kind)!r} in {brief(name)} is not a kind of input")
         if name in inputs:

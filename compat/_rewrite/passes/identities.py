@@ -42,12 +42,14 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     # If there are layers already, another wrapper has been here, or this torch keeps them itself.
     if not seen_calls or any(node.op == "call_module" for node in analysis.gm.graph.nodes):
         return
-    planner, counterpart = CallPlanner(analysis, walked, decisions), walked.matcher.counterpart
+    planner = CallPlanner(analysis, walked, decisions)
+    counterpart = walked.matcher.counterpart
     calls = {}
     for seen in seen_calls:
         if not analysis.is_whole and not _is_in_this_part(seen, walked):
             continue
-        call, after = planner.plan(seen.region, seen), counterpart(seen.after)
+        call = planner.plan(seen.region, seen)
+        after = counterpart(seen.after)
         if call and not (after and after.name in decisions.inside_forward_calls):
             calls[f"call {seen.number}"] = PlacedCall(call, after.name if after else None)
     planner.report_failures()

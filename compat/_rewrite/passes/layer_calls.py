@@ -63,7 +63,9 @@ class CallPlanner:
     """Plans `call_module` nodes, and collects the layers that have to stay inlined."""
 
     def __init__(self, analysis: Analysis, walked: WalkedFrame, decisions: Decisions) -> None:
-        self._analysis, self._walked, self._decisions = analysis, walked, decisions
+        self._analysis = analysis
+        self._walked = walked
+        self._decisions = decisions
         self._inputs = {graph_input.node: graph_input for graph_input in analysis.inputs}
         self._floats = [given.node for given in analysis.inputs if given.role == "float"]
         self._held_weights = set(decisions.weights)
@@ -72,7 +74,8 @@ class CallPlanner:
 
     def plan(self, region: Region, seen: LayerCall | None) -> PlannedCall | None:
         """Return a call that does what the region does, or None. `seen` is the walk's, if any."""
-        layer, decisions = region.layer, self._decisions
+        layer = region.layer
+        decisions = self._decisions
         is_method = seen.is_method if seen else not self._walked.modules.is_layer(layer)
         nodes = self._walked.matcher.weight_nodes(layer)
         weights = [self._inputs[node] for node in nodes.values() if node in self._inputs]
@@ -170,7 +173,8 @@ def insert_call(
             return value
         return editor.nodes.get(value.via or value.node_name) or editor.nodes[value.node_name]
 
-    layer, graph = editor.state.layers[call.layer_key], editor.graph
+    layer = editor.state.layers[call.layer_key]
+    graph = editor.graph
     if call.layer_key not in editor.member_names:
         editor.add_member(call.layer_key, Member(copy_layer(layer), call.source), call.path)
     target = editor.member_names[call.layer_key]

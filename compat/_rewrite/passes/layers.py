@@ -84,14 +84,17 @@ class FoldLayers:
         for name, target in self.forwards.items():
             node = editor.nodes[name]
             receiver = node.all_input_nodes[0]
-            node.op, node.target, node.args = "call_module", target, node.args[1:]
+            node.op = "call_module"
+            node.target = target
+            node.args = node.args[1:]
             if not receiver.users:
                 editor.graph.erase_node(receiver)
 
 
 def _fold(call: PlannedCall, editor: GraphEditor) -> nn.Module:
     """Put the call in the place of its nodes, and return the graph's copy of the layer."""
-    graph, nodes = editor.graph, editor.nodes
+    graph = editor.graph
+    nodes = editor.nodes
     inlined = [nodes[name] for name in call.node_names if not is_erased(nodes[name])]
     with graph.inserting_before(inlined[-1]):
         # By the indices that lead to it, the node for each part of the result.

@@ -23,7 +23,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     """Plan to restore the metadata of a graph that holds weights or layers."""
     if analysis.walked is None or not (decisions.weights or decisions.layers):
         return
-    paths, original_names = {}, {}
+    paths = {}
+    original_names = {}
     for value in analysis.walked.walk.realised.values():
         if value.path and static.is_a(value.live, nn.Module):
             path = paths[id(value.live)] = analysis.declaration.naming_path(value.path)

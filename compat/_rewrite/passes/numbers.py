@@ -32,14 +32,16 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     if analysis.guardable is None:
         return
     history = guards.history_of(analysis.guardable.frame)
-    wants_constants, restores_sizes = options.floats == "constants", options.order != "native"
+    wants_constants = options.floats == "constants"
+    restores_sizes = options.order != "native"
     read_by_layers = {name for layer in decisions.layers.values() for name in layer.inputs}
     fixed_sizes = set(map(expression, decisions.fixed_symbols))
     integers: dict[str, int] = {}
     repeats: dict[str, str] = {}
     first_sizes: dict[Hashable, AnalysedInput] = {}
     for number in analysis.inputs:
-        name, path = number.node.name, number.record.path
+        name = number.node.name
+        path = number.record.path
         if number.role == "float" and (wants_constants or name in read_by_layers):
             decisions.numbers.append(number)
             decisions.removed_inputs[name] = "a constant"
@@ -74,7 +76,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
 
 
 def _was_constant(integer: AnalysedInput, history: ChangeHistory) -> bool:
-    value, path = hint(integer.value), integer.location.path
+    value = hint(integer.value)
+    path = integer.location.path
     if value is None or path is None:
         return False
     # 2.3 did not count 0 and 1 among the values that make an integer dynamic.

@@ -52,7 +52,8 @@ class TranslateOperators:
             node = editor.nodes[name]
             if not is_erased(node) and node.op == "call_function":
                 new_name = qualified_name(node)
-                node.target, node.args = written, node.args[::-1]
+                node.target = written
+                node.args = node.args[::-1]
                 editor.note_translation(new_name, f"{qualified_name(node)} with the number first")
         for user in list(editor.graph.nodes):
             for reader, subgraph in editor.subgraphs(user):
@@ -68,7 +69,8 @@ def has_work(gm: fx.GraphModule) -> bool:
 
 def _translatable(graph: fx.Graph) -> list[fx.Node]:
     """Return the nodes that can be spelled as before with no change to any result."""
-    nodes, effects = [], None
+    nodes = []
+    effects = None
     for node in graph.nodes:
         if qualified_name(node) == operators.DATA:
             effects = effects or Effects(graph)
@@ -112,14 +114,19 @@ def _is_fused_update(node: fx.Node) -> bool:
 
 def _unfuse(fma: fx.Node) -> str:
     """Restore `addcmul_`, or the `div`, `mul` and `add_` of `addcdiv_`. Return the last's name."""
-    term, update, (_, value, total) = fma.prev, fma.next, fma.args
+    term = fma.prev
+    update = fma.next
+    (_, value, total) = fma.args
     if term.target is torch.mul and not isinstance(value, fx.Node):
-        update.target, update.args = "addcmul_", (total, *term.args)
+        update.target = "addcmul_"
+        update.args = (total, *term.args)
         update.kwargs = {"value": value}
         fma.graph.erase_node(fma)
         fma.graph.erase_node(term)
     else:
-        fma.target, fma.args, update.target = torch.mul, (term, value), "add_"
+        fma.target = torch.mul
+        fma.args = (term, value)
+        update.target = "add_"
         fma.meta["example_value"] = example_of(term)
     return qualified_name(update)
 

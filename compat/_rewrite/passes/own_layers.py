@@ -28,7 +28,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     """Plan a copy of each layer that has weights, and note where the model has those."""
     if not RELEASE.keeps_weights or analysis.guardable is None or is_ddp_part(analysis.gm):
         return
-    gm, keys = analysis.gm, {}
+    gm = analysis.gm
+    keys = {}
     for node in gm.graph.nodes:
         member = attribute_of(gm, node.target) if node.op in ("get_attr", "call_module") else None
         if not isinstance(member, nn.Module):

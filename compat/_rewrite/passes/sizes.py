@@ -46,7 +46,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         return
     if not any(graph_input.role in ("size", "int") for graph_input in analysis.inputs):
         return
-    graph, removed = analysis.gm.graph, decisions.removed_inputs
+    graph = analysis.gm.graph
+    removed = decisions.removed_inputs
     sizes = [graph_input for graph_input in analysis.inputs if graph_input.role == "size"]
     remaining = [size for size in sizes if size.node.name not in removed]
     reshaped = Effects(graph).reshaped
@@ -62,7 +63,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         s.node.name: "read from its tensor" for s in remaining if expression(s.value) in needless
     }
     restored: dict[object, fx.Node] = {given.key: given.node for given in analysis.restored}
-    for asked in analysis.walked.walk.size_reads if analysis.walked and analysis.is_whole else ():
+    size_reads = analysis.walked.walk.size_reads if analysis.walked and analysis.is_whole else []
+    for asked in size_reads:
         tensor = restored.get(asked.tensor, asked.tensor)
         if isinstance(tensor, int) or (tensor is asked.tensor and tensor.graph is not graph):
             continue
@@ -89,7 +91,9 @@ def _reads_from(
     reads: dict[Hashable, list[Read]] = collections.defaultdict(list)
     for tensor in sorted(tensors, key=lambda tensor: ranks.get(tensor.key, len(ranks))):
         example = example_of(tensor.node)
-        for dimension in dimensions(example) if id(example) not in reshaped_ids else ():
+        if id(example) in reshaped_ids:
+            continue
+        for dimension in dimensions(example):
             if dimension.kind in _METHODS and dimension.expression not in reads:
                 args = (dimension.axis,) if dimension.kind == "STRIDE" else ()
                 read = Read(tensor.node.name, _METHODS[dimension.kind], dimension.axis, args)
@@ -138,7 +142,8 @@ class ReadSizes:
         value = example_of(size)
         reads = self.reads.get(expression(value), ()) if isinstance(value, torch.SymInt) else ()
         for read in reversed(reads):
-            tensor, after = editor.nodes[read.tensor_name], editor.nearest_surviving(read.after)
+            tensor = editor.nodes[read.tensor_name]
+            after = editor.nearest_surviving(read.after)
             # A tensor from inside a layer is gone, and its name now stands for the layer's result.
             is_same = example_of(tensor) is editor.original_examples[read.tensor_name]
             if not is_same or is_erased(tensor):

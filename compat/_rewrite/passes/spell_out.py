@@ -61,9 +61,11 @@ def _spell_out(node: fx.Node, editor: GraphEditor) -> str | None:
     if not _is_real(node):
         return None
     if can_be_spelled_out(node):
-        name, result = qualified_name(node), _rms_norm(node, *args, **kwargs)
+        name = qualified_name(node)
+        result = _rms_norm(node, *args, **kwargs)
     elif _is_rms_norm(layer) and not has_hooks(layer):
-        given, weight = node.all_input_nodes[0], None
+        given = node.all_input_nodes[0]
+        weight = None
         if layer.weight is not None:
             weight = editor.graph.create_node("get_attr", f"{node.target}.weight")
             with inferring(example_of(node)):
@@ -110,7 +112,8 @@ def _repeat_heads(attention: fx.Node) -> None:
     names = ("query", "key", "value")
     operands: dict[str, Any] = dict(zip(names, attention.args, strict=False)) | attention.kwargs
     kwargs = dict(attention.kwargs)
-    is_grouped, args = kwargs.pop("enable_gqa"), list(attention.args)
+    is_grouped = kwargs.pop("enable_gqa")
+    args = list(attention.args)
     for position, name in enumerate(names[1:] if is_grouped else (), start=1):
         grouped = operands[name]
         heads = [_heads(attention, tensor) for tensor in (operands["query"], grouped)]
@@ -126,7 +129,8 @@ def _repeat_heads(attention: fx.Node) -> None:
                 kwargs[name] = repeated
             else:
                 args[position] = repeated
-    attention.args, attention.kwargs = tuple(args), kwargs
+    attention.args = tuple(args)
+    attention.kwargs = kwargs
 
 
 def _heads(attention: fx.Node, tensor: fx.Node) -> Any:

@@ -62,7 +62,8 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
     """Plan a `get_attr` node for each chosen weight, and move those that Dynamo made itself."""
     if analysis.guardable is None or options.weights == "inputs":
         return
-    gm, loads = analysis.gm, analysis.guardable.walk.loads
+    gm = analysis.gm
+    loads = analysis.guardable.walk.loads
     chosen = [
         weight for weight in decisions.weights if weight.node.name in decisions.removed_inputs
     ]
@@ -115,7 +116,8 @@ class AttachWeights:
     def apply(self, editor: GraphEditor) -> None:
         places = self._places(editor)
         for attribute, place in reversed(places.items()):
-            old, target = editor.nodes[attribute.node_name], _target(attribute, editor)
+            old = editor.nodes[attribute.node_name]
+            target = _target(attribute, editor)
             with editor.graph.inserting_before(place):
                 node = editor.graph.create_node("get_attr", target, name=target.lower())
             node.meta = {key: value for key, value in old.meta.items() if key != "grapharg"}
@@ -126,8 +128,10 @@ class AttachWeights:
 
     def _places(self, editor: GraphEditor) -> dict[Attribute, fx.Node]:
         """Return the node ahead of which each used attribute is read, last attribute first."""
-        positions, nodes = editor.positions(), list(editor.graph.nodes)
-        earliest, latest = positions[editor.first_statement()], len(nodes) - 1
+        positions = editor.positions()
+        nodes = list(editor.graph.nodes)
+        earliest = positions[editor.first_statement()]
+        latest = len(nodes) - 1
         places = {}
         for attribute in reversed(self.attributes):
             old = editor.nodes[attribute.node_name]
@@ -152,8 +156,16 @@ def _target(attribute: Attribute, editor: GraphEditor) -> str:
         tensor = editor.state.weights[attribute.node_name]
     else:
         tensor = attribute_of(editor.original, old.target)
-    for layer_name, (layer, _) in editor.members.items() if attribute.is_written else ():
-        for name, layer_tensor in tensors_of(layer) if isinstance(layer, nn.Module) else ():
-            if layer_tensor is tensor:
-                return f"{layer_name}.{name}"
+    if attribute.is_written and (name := _name_inside_a_layer(editor, tensor)):
+        return name
     return editor.add_member(id(tensor), Member(tensor, attribute.source), attribute.path)
+
+
+def _name_inside_a_layer(editor: GraphEditor, tensor: object) -> str | None:
+    """Return the dotted name under which one of the graph's layers has this tensor, if any."""
+    for layer_name, (layer, _) in editor.members.items():
+        if isinstance(layer, nn.Module):
+            for name, layer_tensor in tensors_of(layer):
+                if layer_tensor is tensor:
+                    return f"{layer_name}.{name}"
+    return None

@@ -70,7 +70,8 @@ def arrange(analysis: Analysis, options: Options, inputs: Inputs) -> Arrangement
 
 def _reorder(analysis: Analysis, inputs: Inputs, movable: Inputs, keys: Sequence[Key]) -> Inputs:
     """Return the inputs with the movable ones in the order of `keys`, and sizes among them."""
-    moved, is_movable = iter(place_sizes(keys, movable, analysis.dimensions).inputs), set(movable)
+    moved = iter(place_sizes(keys, movable, analysis.dimensions).inputs)
+    is_movable = set(movable)
     return [next(moved) if graph_input in is_movable else graph_input for graph_input in inputs]
 
 
@@ -111,7 +112,8 @@ def _doubt(walk: WalkResult | None, movable: Inputs) -> Problem | None:
     else:
         uncertain = [given for given in inputs if given.key not in walk.realised]
         path = uncertain[0].record.path if uncertain else ""
-        problem, enough = _uncertain(f"no code was seen to use {path}"), 1
+        problem = _uncertain(f"no code was seen to use {path}")
+        enough = 1
     return problem if len(uncertain) >= enough else None
 
 

@@ -109,7 +109,8 @@ def _placed(walked_outputs: Sequence[Output], nodes: Sequence[fx.Node]) -> list[
     # After a change in place, or a call that does nothing, two nodes stand for one tensor.
     by_tensor = {id(example_of(node)): node for node in nodes if example_of(node) is not None}
     sizes = [node for node in nodes if isinstance(example_of(node), torch.SymInt)]
-    returned, placed = set(nodes), []
+    returned = set(nodes)
+    placed = []
     for output in walked_outputs:
         if isinstance(output, fx.Node):
             placed.append(output if output in returned else by_tensor.get(id(example_of(output))))

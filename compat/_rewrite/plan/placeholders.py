@@ -34,7 +34,8 @@ def placeholder_names(
     renamed = {}
     for graph_input, wanted in targets.items():
         taken.add(target := names.unused_name(wanted, taken))
-        node, name = graph_input.node, symbols.get(graph_input, target.lower())
+        node = graph_input.node
+        name = symbols.get(graph_input, target.lower())
         if target != node.target or (graph_input.size_name and name != node.name):
             renamed[node.name] = PlaceholderName(target, name)
     return renamed

@@ -221,8 +221,10 @@ def _guards(analysis: Analysis, walked: WalkedFrame, decisions: Decisions) -> Gu
     """
     # Where Dynamo keeps the weights, it guards each model and its hooks itself.
     holds_model = bool(decisions.weights or decisions.layers) and not RELEASE.keeps_weights
-    values, sources = dict(decisions.fixed_values), []
-    for key in _inlined_modules(analysis, walked, decisions.layers) if holds_model else ():
+    values = dict(decisions.fixed_values)
+    sources = []
+    guarded_modules = _inlined_modules(analysis, walked, decisions.layers) if holds_model else []
+    for key in guarded_modules:
         module = walked.modules.by_id[key]
         source = walked.modules.source(module)
         if path := analysis.locate(source).path:
@@ -239,6 +241,7 @@ def _inlined_modules(
     for node in analysis.gm.graph.nodes:
         called.update(dict.fromkeys(map(module_id, node.meta.get("nn_module_stack", ()))))
     for key, layer in layers.items():
-        for part in walked.modules.by_id[key].modules() if layer.is_called else ():
-            called.pop(id(part), None)
+        if layer.is_called:
+            for part in walked.modules.by_id[key].modules():
+                called.pop(id(part), None)
     return [key for key in called if key in walked.modules.by_id]

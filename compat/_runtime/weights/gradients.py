@@ -27,7 +27,8 @@ def leaves_behind(results: Iterable[object], ends: Ends) -> set[int]:
     reached = set()
     pending = []
     for result in results:
-        for tensor in [result] if isinstance(result, Tensor) else tensors_in(result):
+        tensors = [result] if isinstance(result, Tensor) else tensors_in(result)
+        for tensor in tensors:
             if tensor.grad_fn is not None:
                 pending.append(tensor.grad_fn)
             elif tensor.requires_grad:

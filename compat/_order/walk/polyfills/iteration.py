@@ -95,8 +95,9 @@ def _compress(walk: Walk, iterable: Value, selectors: Value) -> Value:
 
 @builtin(functools.reduce)
 def _reduce(walk: Walk, function: Value, iterable: Value, *initial: Value) -> Value:
-    total, *items = *initial, *protocols.unpack(walk, iterable)
-    for item in items:
+    items = [*initial, *protocols.unpack(walk, iterable)]
+    total = items[0]
+    for item in items[1:]:
         total = walk.call(function, [total, item])
     return total
 

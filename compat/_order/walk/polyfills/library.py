@@ -98,10 +98,12 @@ def _attribute_getter(walk: Walk, *names: Value) -> Value:
 
 
 def _get_each(getter: object, keys: tuple[Value, ...], walk: Walk, target: Value) -> Value:
-    function, results = walk.heap.load_realised(getter), []
+    function = walk.heap.load_realised(getter)
+    results = []
     for key in rules.operands(walk, *keys):
         value = target
-        for step in key.split(".") if getter is getattr else [key]:
+        steps = key.split(".") if getter is getattr else [key]
+        for step in steps:
             value = walk.call(function, [value, step])
         results.append(value)
     return results[0] if len(results) == 1 else tuple(results)
@@ -157,9 +159,11 @@ def _are_text(values: tuple[Value, ...]) -> bool:
 def _parameter(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
     """Return the input that Dynamo has made for this call of `nn.Parameter`."""
     for data in rules.graph_operation(walk, args, kwargs):
-        for made in walk.trace.made_parameters if data.origin else ():
+        if not data.origin:
+            continue
+        for made in walk.trace.made_parameters:
             is_new = id(made) not in walk.heap.realised
-            if is_new and data.origin and made.is_set_to(data.origin.live):
+            if is_new and made.is_set_to(data.origin.live):
                 return rules.make_input(walk, made)
     return UNKNOWN
 
@@ -175,7 +179,8 @@ def _draw(walk: Walk, /, *args: Value, **kwargs: Value) -> Value:
 
 @polyfill(inspect.signature)
 def _signature(walk: Walk, function: Value, **_: Value) -> Value:
-    function, bound = rules.operand(walk, function), 0
+    function = rules.operand(walk, function)
+    bound = 0
     if isinstance(function, Bound):
         bound = len(function.args)
         function = function.function

@@ -25,7 +25,8 @@ def call(walk: Walk, name: str, receiver: Value, /, *args: Value, **kwargs: Valu
             attributes.overwrite(walk, receiver, str(args[0]), args[1])
             return None
         if name == "__init__" and inherits(receiver.cls, collections.defaultdict) and args:
-            receiver.fields["default_factory"], args = args[0], args[1:]
+            receiver.fields["default_factory"] = args[0]
+            args = args[1:]
         if receiver.content is MISSING:
             return None if name == "__init__" else rules.opaque_call(walk, args, kwargs)
         receiver = receiver.content

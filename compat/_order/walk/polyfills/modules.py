@@ -33,14 +33,16 @@ def call(walk: Walk, module: Object, /, *args: Value, **kwargs: Value) -> Value:
     if has_hooks(module.live):  # A subclass, whose hooks 2.3 traced around one node.
         return _with_hooks(walk, module, args, kwargs)
     operands = rules.graph_operation(walk, args, kwargs)
-    arguments, is_method = _arguments(walk, args, kwargs), not modules.is_layer(module.live)
+    arguments = _arguments(walk, args, kwargs)
+    is_method = not modules.is_layer(module.live)
     node = walk.cursor.claim(layer_key(module.live))
     if node is None:
         before = walk.cursor.latest
         result = rules.operand(walk, _inline(walk, module, args, kwargs))
         if not operands or result is not operands[0]:
             return result
-        number, given = len(walk.findings.calls), operands[0]
+        number = len(walk.findings.calls)
+        given = operands[0]
         layer_call = LayerCall(Region(module.live, []), arguments, is_method, number, before)
         walk.findings.calls.append(layer_call)
         return Tensor(given.node, given.example, given.origin, number, given.load)
@@ -62,11 +64,13 @@ def call(walk: Walk, module: Object, /, *args: Value, **kwargs: Value) -> Value:
 def call_forward(walk: Walk, module: Object, args: Sequence[Value], kwargs: Keywords) -> Value:
     """Call a layer's `forward`, and note its nodes, which have no tag to go by."""
     operands = rules.graph_operation(walk, args, kwargs)
-    cursor, calls = walk.cursor, walk.findings.calls
+    cursor = walk.cursor
+    calls = walk.findings.calls
     if cursor.has_forward_call(module.live) and (node := cursor.claim(layer_key(module.live))):
         walk.findings.note_use([node], operands)
         return tensors.from_node(node)
-    arguments, start = _arguments(walk, args, kwargs), len(cursor.claimed)
+    arguments = _arguments(walk, args, kwargs)
+    start = len(cursor.claimed)
     result = _inline(walk, module, args, kwargs)
     if claimed := cursor.claimed[start:]:
         first = cursor.regions[claimed[0]].nodes[0] if claimed[0] in cursor.regions else claimed[0]
@@ -152,7 +156,8 @@ def _in_sequence(walk: Walk, module: Object, input: Value, step: Step = "entry")
 
 
 def _item(walk: Walk, module: Object, key: Value) -> Value:
-    key, names = rules.operand(walk, key), _names(module)
+    key = rules.operand(walk, key)
+    names = _names(module)
     chosen = key if _is_keyed(module) else run_builtin(operator.getitem, names, key)
     if type(chosen) is str:
         return _member(walk, module, chosen, "entry", key)
@@ -180,7 +185,9 @@ def _descend(
         yield from (
             (k, v, path and AccessPath(path, "child", k)) for k, v in attributes[store].items()
         )
-    for name, child in attributes["_modules"].items() if recurse else ():
+    if not recurse:
+        return
+    for name, child in attributes["_modules"].items():
         if child is not None:
             below = path and AccessPath(path, "child", name)
             for inner, value, way in _descend(child, below, store, recurse):
