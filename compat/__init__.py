@@ -26,6 +26,11 @@ def watch() -> Iterator[Report]:
     """Collect every graph that wrapped backends receive in the block, also if it raises.
 
     Dynamo's caches are reset first, so that what has been compiled before is seen too.
+
+    >>> with compat.watch() as report:
+    ...     _ = torch.compile(lambda x: x.sin(), backend=compat.backend.eager)(torch.ones(2))
+    >>> len(report.graphs)
+    1
     """
     from ._reports.watching import reporting
 
@@ -38,6 +43,10 @@ def explain(fn: Callable[..., object], /, *args: object, **kwargs: object) -> Re
 
     A function or module that is already compiled keeps its backend and options. Any other gets
     the defaults of `wrap`. Dynamo's caches are reset first, so that every graph is seen.
+
+    >>> report = compat.explain(lambda x, y: y - x, torch.ones(2), torch.zeros(2))
+    >>> len(report.graphs)
+    1
     """
     import torch
 
@@ -78,7 +87,7 @@ def stats() -> Stats:
     """Return what wrapped backends have done since the process began. It resets nothing.
 
     >>> before = compat.stats()
-    >>> _ = torch.compile(torch.sin, backend=wrap("eager"))(torch.ones(2))
+    >>> _ = torch.compile(lambda x: x.sin(), backend=compat.backend.eager)(torch.ones(2))
     >>> compat.stats().compilations - before.compilations
     1
     """
@@ -96,6 +105,13 @@ def redirect_imports(
         packages: the names by which the packages are imported.
         names: further rows of the table, from a dotted name in torch to that of its replacement.
         options: those of `wrap`, for the packages' backends.
+
+    >>> compat.redirect_imports("vendor")
+    >>> import vendor  # It passes its own backend to torch.compile.
+    >>> with compat.watch() as report:
+    ...     _ = vendor.optimise(lambda x: x.sin())(torch.ones(2))
+    >>> len(report.graphs)
+    1
     """
     from ._vendors.hook import redirect
     from ._vendors.names import with_own_rows

@@ -45,7 +45,18 @@ def default_partition(
     num_fwd_outputs: int,
     **later_keywords: object,
 ) -> Partitioned:
-    """Split a joint graph so that the backward graph computes nothing a second time."""
+    """Split a joint graph so that the backward graph computes nothing a second time.
+
+    >>> def show(gm, example_inputs):
+    ...     print([str(node.target) for node in gm.graph.nodes if node.op == "call_function"])
+    ...     return make_boxed_func(gm.forward)
+    >>> backend = aot_autograd(fw_compiler=show, partition_fn=default_partition)
+    >>> compiled = torch.compile(lambda x: x.sin().sin(), backend=compat.backend.wrap(backend))
+    >>> y = compiled(torch.ones(2).requires_grad_())
+    ['aten.sin.default', 'aten.sin.default']
+    >>> y.sum().backward()
+    ['aten.cos.default', 'aten.mul.Tensor', 'aten.cos.default', 'aten.mul.Tensor']
+    """
     keywords = {"num_fwd_outputs": num_fwd_outputs, **later_keywords}
     return partition(
         partitioners.default, "default_partition", joint_module, _joint_inputs, keywords
@@ -61,7 +72,17 @@ def min_cut_rematerialization_partition(
     num_fwd_outputs: int,
     **later_keywords: object,
 ) -> Partitioned:
-    """Split a joint graph so that little is saved, by computing cheap operators a second time."""
+    """Split a joint graph so that little is saved, by computing cheap operators a second time.
+
+    >>> def show(gm, example_inputs):
+    ...     print(sum(node.target is torch.ops.aten.sin.default for node in gm.graph.nodes))
+    ...     return make_boxed_func(gm.forward)
+    >>> backend = aot_autograd(fw_compiler=show, partition_fn=min_cut_rematerialization_partition)
+    >>> compiled = torch.compile(lambda x: x.sin().sin(), backend=compat.backend.wrap(backend))
+    >>> compiled(torch.ones(2).requires_grad_()).sum().backward()
+    2
+    1
+    """
     keywords = {
         "compiler": compiler,
         "recomputable_ops": recomputable_ops,
@@ -74,7 +95,11 @@ def min_cut_rematerialization_partition(
 
 
 def core_aten_decompositions() -> dict[Operator, Code]:
-    """Return a new table with the members of 2.3's core table, which lead to 2.3's operators."""
+    """Return a new table with the members of 2.3's core table, which lead to 2.3's operators.
+
+    >>> torch.ops.aten.silu.default in core_aten_decompositions()
+    True
+    """
     table = attempt_or_none("read torch's decompositions", "The table is empty", members.core_table)
     return table or {}
 
@@ -82,7 +107,11 @@ def core_aten_decompositions() -> dict[Operator, Code]:
 def get_decompositions(
     aten_ops: Sequence[object], type: str = "post_autograd"
 ) -> dict[Operator, Code]:
-    """Return a table for these operators, with 2.3's members and bodies."""
+    """Return a table for these operators, with 2.3's members and bodies.
+
+    >>> torch.ops.aten.gelu.default in get_decompositions([torch.ops.aten.gelu])
+    True
+    """
     look_up = functools.partial(members.requested_table, list(aten_ops), type)
     return attempt_or_none("read torch's decompositions", "The table is empty", look_up) or {}
 
@@ -111,7 +140,15 @@ class _AotAutograd:
 
 
 def aot_autograd(**kwargs: object) -> Code:
-    """Return a backend that lowers each graph. The keywords are `aot_module_simplified`'s."""
+    """Return a backend that lowers each graph. The keywords are `aot_module_simplified`'s.
+
+    >>> def show(gm, example_inputs):
+    ...     print([str(node.target) for node in gm.graph.nodes if node.op == "call_function"])
+    ...     return make_boxed_func(gm.forward)
+    >>> backend = compat.backend.wrap(aot_autograd(fw_compiler=show))
+    >>> _ = torch.compile(lambda x: x.softmax(0), backend=backend)(torch.ones(2))
+    ['aten._softmax.default']
+    """
     if not callable(kwargs.get("fw_compiler")):
         raise BackendError(
             f"aot_autograd got fw_compiler={kwargs.get('fw_compiler')!r}. Pass a function such as "
@@ -130,7 +167,14 @@ def aot_module_simplified(
     keep_inference_input_mutations: bool = False,
     inference_compiler: Compiler | None = None,
 ) -> Code:
-    """Lower a module to ATen graphs, have the compilers compile them, and return the callable."""
+    """Lower a module to ATen graphs, have the compilers compile them, and return the callable.
+
+    >>> @compat.backend.wrap
+    ... def backend(gm, example_inputs):
+    ...     return aot_module_simplified(gm, example_inputs, lambda gm, _: make_boxed_func(gm))
+    >>> torch.compile(lambda x: x * 2, backend=backend)(torch.ones(2))
+    tensor([2., 2.])
+    """
     keywords = {
         "fw_compiler": fw_compiler,
         "bw_compiler": bw_compiler,
@@ -180,7 +224,12 @@ def aot_export_joint_simple(
     num_params_buffers: int = 0,
     decompositions: Table | None = None,
 ) -> fx.GraphModule:
-    """Return the function's ATen graph, with its backward pass if `trace_joint`."""
+    """Return the function's ATen graph, with its backward pass if `trace_joint`.
+
+    >>> gm = aot_export_joint_simple(lambda x: (x.sin(),), [torch.ones(2)], trace_joint=False)
+    >>> [str(node.target) for node in gm.graph.nodes if node.op == "call_function"]
+    ['aten.sin.default']
+    """
 
     def export(function: Code, table: Table | None) -> fx.GraphModule:
         gm: fx.GraphModule = torch_function("aot_export_joint_simple")(
@@ -206,7 +255,12 @@ def make_fx(
     _allow_fake_constant: bool = False,
     _error_on_data_dependent_ops: bool = True,
 ) -> Callable[..., fx.GraphModule]:
-    """Return a function that traces `f` on its arguments, and gives a graph in 2.3's operators."""
+    """Return a function that traces `f` on its arguments, and gives a graph in 2.3's operators.
+
+    >>> gm = make_fx(lambda x: x.sin())(torch.ones(2))
+    >>> [str(node.target) for node in gm.graph.nodes if node.op == "call_function"]
+    ['aten.sin.default']
+    """
     torch_make_fx = functools.partial(
         torch_function("make_fx"),
         tracing_mode=tracing_mode,
@@ -231,7 +285,13 @@ def make_fx(
 
 
 def translate(gm: fx.GraphModule) -> fx.GraphModule:
-    """Return a copy of a graph from `make_fx` or `torch.export`, in torch 2.3's operators."""
+    """Return a copy of a graph from `make_fx` or `torch.export`, in torch 2.3's operators.
+
+    >>> from torch.fx.experimental import proxy_tensor
+    >>> gm = translate(proxy_tensor.make_fx(lambda x: x.sin())(torch.ones(2)))
+    >>> gm(torch.zeros(2))
+    tensor([0., 0.])
+    """
     if not isinstance(gm, fx.GraphModule):
         raise BackendError(
             f"translate() got a {type(gm).__name__}. Pass a GraphModule, such as the result of "
@@ -247,7 +307,11 @@ def compile_fx(
     config_patches: Mapping[str, object] | None = None,
     decompositions: Table | None = None,
 ) -> Code:
-    """Compile a graph with inductor. An `inner_compile` gets the keywords that 2.3 gave it."""
+    """Compile a graph with inductor. An `inner_compile` gets the keywords that 2.3 gave it.
+
+    >>> torch.compile(lambda x: x * 2, backend=compat.backend.wrap(compile_fx))(torch.ones(2))
+    tensor([2., 2.])
+    """
     keywords: dict[str, object] = {
         "config_patches": config_patches,
         "decompositions": decompositions,
@@ -261,7 +325,14 @@ def compile_fx(
 def compile_fx_inner(
     gm: fx.GraphModule, example_inputs: Sequence[object], *args: object, **kwargs: object
 ) -> Code:
-    """Compile an ATen graph with inductor. It takes 2.3's keywords, such as `num_fixed`."""
+    """Compile an ATen graph with inductor. It takes 2.3's keywords, such as `num_fixed`.
+
+    >>> def inner(gm, example_inputs, num_fixed=0, **keywords):
+    ...     return compile_fx_inner(gm, example_inputs, num_fixed=num_fixed, **keywords)
+    >>> backend = compat.backend.wrap(functools.partial(compile_fx, inner_compile=inner))
+    >>> torch.compile(lambda x: x * 2, backend=backend)(torch.ones(2))
+    tensor([2., 2.])
+    """
     positional = "cudagraphs", "num_fixed", "is_backward", "graph_id", "cpp_wrapper", "aot_mode"
     keywords = dict(zip(positional[: len(args)], args, strict=True)) | kwargs
     compile_ = torch_function("compile_fx_inner")

@@ -97,6 +97,14 @@ def wrap(
             False if it reads the model's own tensors, or if the weights never change.
         reads_graph: the backend binds no input or output by position, so it also gets the graphs
             that are not as on 2.3. The default is True for torch's own and for known vendors'.
+
+    >>> @wrap
+    ... def backend(gm, example_inputs):
+    ...     print([node.target for node in gm.graph.nodes if node.op == "placeholder"])
+    ...     return gm.forward
+    >>> matmul = torch.compile(lambda x, y: torch.matmul(x, y), backend=backend)
+    >>> _ = matmul(torch.ones(2, 3), torch.ones(3, 4))
+    ['L_x_', 'L_y_']
     """
     options = options_from(
         order=order,
@@ -117,7 +125,15 @@ def wrap(
 
 
 def inputs(gm: fx.GraphModule) -> list[Input]:
-    """Return one record for each placeholder, in order. Call it inside any backend."""
+    """Return one record for each placeholder, in order. Call it inside any backend.
+
+    >>> @wrap
+    ... def backend(gm, example_inputs):
+    ...     print([(item.kind, item.path) for item in inputs(gm)])
+    ...     return gm.forward
+    >>> _ = torch.compile(lambda xs: xs[0] + xs[1], backend=backend)([torch.ones(2), torch.ones(2)])
+    [('argument', 'xs[0]'), ('argument', 'xs[1]')]
+    """
     if not isinstance(gm, fx.GraphModule):
         raise BackendError(
             f"inputs() got a {type(gm).__name__}. Pass the GraphModule that the backend receives."

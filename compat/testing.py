@@ -27,7 +27,13 @@ _NOTHING = (
 
 @contextlib.contextmanager
 def record(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Write what wrapped backends receive in the block. If the block fails, the file is kept."""
+    """Write what wrapped backends receive in the block. If the block fails, the file is kept.
+
+    >>> with record("sine.json"):
+    ...     _ = torch.compile(lambda x: x.sin(), backend=compat.backend.eager)(torch.ones(2))
+    >>> os.path.exists("sine.json")
+    True
+    """
     from ._dynamo.release import RELEASE, VERSION
     from ._reports.watching import watching
 
@@ -50,6 +56,12 @@ def verify(path: str | os.PathLike[str], *, accept: Iterable[str] | str = ()) ->
     """Raise AssertionError unless wrapped backends receive in the block what the file holds.
 
     `accept` names the differences to let pass, as a failure lists them.
+
+    >>> sine = torch.compile(lambda x: x.sin(), backend=compat.backend.eager)
+    >>> with record("sine.json"):
+    ...     _ = sine(torch.ones(2))
+    >>> with verify("sine.json"):
+    ...     _ = sine(torch.ones(2))
     """
     __tracebackhide__ = True
     from ._dynamo.release import VERSION

@@ -1,15 +1,32 @@
 """The manual's code runs, and prints what the manual says. So does the self-check."""
 
+import doctest
+import inspect
 import re
 import runpy
+import sys
 
 import pytest
+import torch
 from support import ROOT, TORCH, python, since
 
 import compat
 import compat.__main__
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+PUBLIC_FUNCTIONS = {
+    name: value
+    for module in (compat, compat.backend, compat.aot, compat.testing)
+    for name in module.__all__
+    if inspect.isfunction(value := getattr(module, name))
+}
+# These start a C++ compiler.
+SLOW_FUNCTIONS = {"compile_fx", "compile_fx_inner"}
+VENDOR = """import torch
+def optimise(model):
+    return torch.compile(model, backend=lambda gm, example_inputs: gm.forward)
+"""
 
 
 def blocks(page, language):
@@ -26,6 +43,26 @@ def test_code(page, tmp_path, monkeypatch, capsys, caplog):
     printed = capsys.readouterr().out
     for expected in blocks(page, "output"):
         assert expected in printed
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] if n in SLOW_FUNCTIONS else [])
+        for n in PUBLIC_FUNCTIONS
+    ],
+)
+def test_the_example_in_a_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.meta_path", list(sys.meta_path))
+    (tmp_path / "vendor.py").write_text(VENDOR)
+    function = inspect.unwrap(PUBLIC_FUNCTIONS[name])
+    scope = {**function.__globals__, "compat": compat, "torch": torch}
+    (test,) = doctest.DocTestFinder().find(function, globs=scope)
+    printed = []
+    failed, attempted = doctest.DocTestRunner().run(test, out=printed.append)
+    assert attempted and not failed, "".join(printed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

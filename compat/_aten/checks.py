@@ -132,6 +132,6 @@ def _bypass_token(node: fx.Node) -> fx.Node:
     for item in list(node.users):
         item.replace_all_uses_with(token)
         node.graph.erase_node(item)
-    node.target = target
-    node.args = tuple(args)  # type: ignore[assignment]
+    node.target = target  # type: ignore[assignment]
+    node.args = tuple(args)
     return token

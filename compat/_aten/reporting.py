@@ -16,7 +16,7 @@ from .._dynamo.inputs import placeholders
 from .._dynamo.operators import display_name
 from .._records import Input, Received
 from .._reports import describing, watching
-from .._reports.report import GraphReport, Row
+from .._reports.report import GraphReport, InputRow
 from .._rewrite.rebuild import INPUT
 from . import reference
 from .checks import Checks, is_check
@@ -123,7 +123,8 @@ def announce(
     places = describing.first_places((display_name(node), node) for node in calls)
     new = {display_name(node) for node in calls if reference.is_new(node.target)}
     rows = [
-        Row(values[n].path, values[n].kind, i, i, f"input {n.name}") for i, n in enumerate(nodes)
+        InputRow(values[n].path, values[n].kind, i, i, f"input {n.name}")
+        for i, n in enumerate(nodes)
     ]
     report = GraphReport(
         graph.function,

@@ -20,7 +20,11 @@ def accepted_keywords(function: Code, keywords: Mapping[str, object]) -> dict[st
 
 
 def make_boxed_func(f: Code) -> Code:
-    """Return a function that takes the arguments of `f` as one list, as AOTAutograd passes them."""
+    """Return a function that takes the arguments of `f` as one list, as AOTAutograd passes them.
+
+    >>> make_boxed_func(max)([1, 2])
+    2
+    """
 
     def boxed(args: list[object]) -> object:
         return f(*args)

@@ -17,7 +17,7 @@ from .._vendors.names import Rows, is_dotted_name, is_dropped, row_for, with_own
 from .._vendors.sources import Source
 from ..errors import OptionError
 from .lacks import advice_for, has_lost_backend, look_up, parameters_of, resolves, was_never_there
-from .uses import Guards, Use, assigned_in, backends_named_in, uses_in
+from .uses import GuardedLines, Use, assigned_in, backends_named_in, uses_in
 
 # The last is for a name that torch 2.3.1 lacked too, such as one that a device's package adds.
 State = Literal["redirected", "guarded", "NOT MENDED", "never there"]
@@ -33,7 +33,7 @@ class Lack(NamedTuple):
     error: type[Exception]
 
 
-class Finding(NamedTuple):
+class Alarm(NamedTuple):
     line: int
     state: State
     lack: Lack
@@ -91,7 +91,7 @@ def _files_of(target: str) -> list[Source]:
 
 def _report(files: Sequence[Source], rows: Rows) -> Iterator[tuple[str, str]]:
     """Yield the state and the text of each line of the report."""
-    findings: dict[Source, list[Finding]] = {}
+    alarms: dict[Source, list[Alarm]] = {}
     added: set[str] = set()
     for source in files:
         try:
@@ -101,16 +101,16 @@ def _report(files: Sequence[Source], rows: Rows) -> Iterator[tuple[str, str]]:
             yield "skipped", f"{source.file}: skipped, since it cannot be parsed: {error}"
             continue
         if b"torch" in text:
-            findings[source] = _findings_in(tree, rows)
+            alarms[source] = _alarms_in(tree, rows)
             added.update(assigned_in(tree))
-    for source, found in findings.items():
+    for source, found in alarms.items():
         for line, state, lack in found:
             if lack.name in added and lack.error is AttributeError:
                 continue
             yield state, f"{source.file}:{line}: [{state}] {lack.text}"
 
 
-def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
+def _alarms_in(tree: ast.Module, rows: Rows) -> list[Alarm]:
     lacks = [
         (use.line, lack, use.has_default) for use in uses_in(tree) for lack in _lacks_of(use, rows)
     ]
@@ -118,8 +118,8 @@ def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
         if has_lost_backend(name):
             text = f"the backend {name!r} is gone: torch.compiler.list_backends() has the others"
             lacks.append((line, Lack(name, text, False, RuntimeError), False))
-    guards = Guards(tree) if lacks else None
-    findings = set()
+    guards = GuardedLines(tree) if lacks else None
+    alarms = set()
     for line, lack, has_default in lacks:
         state: State = "NOT MENDED"
         if lack.is_mended:
@@ -132,8 +132,8 @@ def _findings_in(tree: ast.Module, rows: Rows) -> list[Finding]:
             state = "never there"
         elif has_default or (guards and guards.cover(line, lack.name, lack.error)):
             state = "guarded"
-        findings.add(Finding(line, state, lack))
-    return sorted(findings, key=lambda finding: (finding.line, finding.lack.text))
+        alarms.add(Alarm(line, state, lack))
+    return sorted(alarms, key=lambda alarm: (alarm.line, alarm.lack.text))
 
 
 def _lacks_of(use: Use, rows: Rows) -> Iterator[Lack]:

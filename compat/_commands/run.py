@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import atexit
 import builtins
 import io
@@ -38,7 +39,7 @@ class Request(NamedTuple):
     reports: bool
 
 
-def run(arguments: Any) -> int:
+def run(arguments: argparse.Namespace) -> int:
     """Run the program that the command line names, and return the exit status."""
     command = arguments.program
     command = command[1:] if command[:1] == ["--"] else command
@@ -116,7 +117,8 @@ def _run_as_main(target: str, is_module: bool) -> None:
 
 def _code_of_script(path: str) -> types.CodeType:
     content = Path(path).read_bytes()
-    if compiled := pkgutil.read_code(io.BytesIO(content)):  # It is a `.pyc` file.
+    compiled: types.CodeType | None = pkgutil.read_code(io.BytesIO(content))
+    if compiled:  # It is a `.pyc` file.
         return compiled
     # This gives the warnings and errors that `python` would.
     code = compile(content, path, "exec", dont_inherit=True)
@@ -128,7 +130,9 @@ def _hide_own_frames() -> None:
     """Have Python print the traceback of the program's exception from the program's first frame."""
     print_exception = sys.excepthook
 
-    def print_without_own_frames(kind: Any, error: BaseException, traceback: Any) -> None:
+    def print_without_own_frames(
+        kind: type[BaseException], error: BaseException, traceback: types.TracebackType | None
+    ) -> None:
         while traceback and traceback.tb_frame.f_globals is not globals():
             traceback = traceback.tb_next
         while traceback and traceback.tb_frame.f_globals is globals():

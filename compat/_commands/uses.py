@@ -141,7 +141,7 @@ def assigned_in(tree: ast.Module) -> Iterator[str]:
                 yield from (name for name in imports.names_of(target) if not _is_setting(name))
 
 
-class Guards:
+class GuardedLines:
     """The lines of a file at which a missing name can do no harm.
 
     These are a `try` block that catches the error, and what runs only under `TYPE_CHECKING` or a

@@ -11,7 +11,15 @@ from torch import fx
 
 from .._base.paths import Key, NumberKey
 from .._base.static import MISSING, is_a
-from .examples import Dimension, dimensions, example_of, expression, is_plain_tensor, is_symbol
+from .examples import (
+    Dimension,
+    dimension_reader,
+    dimensions,
+    example_of,
+    expression,
+    is_plain_tensor,
+    is_symbol,
+)
 from .frame import Frame
 from .inputs import GraphInput, describe_inputs
 from .sources import Locator, Source, dimension_source
@@ -112,7 +120,7 @@ def as_inputs(
         for kind, axis, _, symbol in dimensions(example):
             if kind != "BASE" and is_symbol(symbol) and symbol not in passed:
                 passed.add(symbol)
-                size = read_dimension(example, kind, axis)
+                size = dimension_reader(kind, axis)(example)
                 _add_placeholder(graph, dimension_source(source, kind, axis), size, size)
     return describe_inputs(graph, locate)
 
@@ -121,15 +129,6 @@ def can_be_passed(value: Traced, locate: Locator) -> bool:
     """Tell whether it is an integer, or a tensor for which a stand-in can be made."""
     is_tensor = is_a(locate(value.source).value, torch.Tensor) and is_plain_tensor(value.example)
     return is_tensor or isinstance(value.example, torch.SymInt)
-
-
-def read_dimension(value: Any, kind: str, axis: int | None) -> Any:
-    """Return a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET", or an integer's "VALUE"."""
-    if kind == "VALUE":
-        return value
-    if kind == "STORAGE_OFFSET":
-        return value.storage_offset()
-    return value.size(axis) if kind == "SIZE" else value.stride(axis)
 
 
 def give_symbols(example: torch.Tensor, traced: torch.Tensor) -> None:

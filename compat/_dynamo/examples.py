@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from operator import methodcaller
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -149,3 +150,15 @@ def is_plain_tensor(value: object) -> bool:
 def was_written(tensor: object) -> bool:
     """Tell whether an operation has changed this fake tensor, or a view of it, in place."""
     return isinstance(tensor, torch.Tensor) and not tensor.is_inference() and tensor._version > 0
+
+
+def dimension_reader(kind: str, axis: int | None) -> Callable[[object], int]:
+    """Return the function that reads a symbol's value from the tensor or the integer that has it.
+
+    The kind is a tensor's "SIZE", "STRIDE" or "STORAGE_OFFSET", or an integer's "VALUE".
+    """
+    if kind == "VALUE":
+        return lambda number: cast(int, number)
+    if kind == "STORAGE_OFFSET":
+        return methodcaller("storage_offset")
+    return methodcaller("size" if kind == "SIZE" else "stride", axis)

@@ -105,7 +105,7 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """Return Dynamo's fast test of whether its arguments have these tensors' types and layouts."""
     check: Callable[..., bool] = torch._C._dynamo.guards.TensorGuards(
         *tensors,
-        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],
-        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],
+        dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],  # type: ignore[misc]
+        dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],  # type: ignore[misc]
     ).check
     return check

@@ -11,7 +11,7 @@ from .._records import Basis, Kind
 from .counts import Tally, causes_text, counted
 
 
-class Row(NamedTuple):
+class InputRow(NamedTuple):
     """One of this torch's inputs, and what the backend gets for it."""
 
     path: str
@@ -62,7 +62,7 @@ class Counts:
 class GraphReport(Counts):
     function: str
     order: Basis
-    rows: tuple[Row, ...]
+    rows: tuple[InputRow, ...]
     # The target and the class of each `call_module` node.
     layers: tuple[tuple[str, str], ...]
     # The parameters and then the buffers, which is the order of AOTAutograd's first arguments.

@@ -25,7 +25,7 @@ from ..errors import CompatError
 from . import describing
 from . import report as reports
 from .counts import Tally, count_call_without_backend
-from .report import GraphReport, Report, Row
+from .report import GraphReport, InputRow, Report
 
 logger = logging.getLogger("compat")
 _GIVEN_UP = (
@@ -204,7 +204,7 @@ def announce(
     return report
 
 
-def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, ...]:
+def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[InputRow, ...]:
     backend_positions = {name: position for position, name in enumerate(layout.order)}
     targets = [node.target for node in placeholders(gm.graph)]
     members = _members(gm)
@@ -219,7 +219,7 @@ def _rows(gm: fx.GraphModule, layout: Layout, state: ModelState) -> tuple[Row, .
         else:
             becomes = layout.removed_inputs[name]
         given = position if position < len(layout.inputs) - len(layout.restored) else None
-        rows.append(Row(item.path, item.kind, given, backend_positions.get(name), becomes))
+        rows.append(InputRow(item.path, item.kind, given, backend_positions.get(name), becomes))
     return tuple(rows)
 
 

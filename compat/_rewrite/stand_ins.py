@@ -13,8 +13,7 @@ import sympy
 import torch
 from torch import fx
 
-from .._dynamo.dropped import read_dimension
-from .._dynamo.examples import dimensions, example_of, expression, hint, is_symbol
+from .._dynamo.examples import dimension_reader, dimensions, example_of, expression, hint, is_symbol
 
 
 class Place(NamedTuple):
@@ -25,7 +24,7 @@ class Place(NamedTuple):
     axis: int | None
 
     def read(self, args: Sequence[object]) -> Any:
-        return hint(read_dimension(args[self.position], self.kind, self.axis))
+        return hint(dimension_reader(self.kind, self.axis)(args[self.position]))
 
 
 def symbol_places(nodes: Sequence[fx.Node]) -> dict[Any, Place]:

@@ -346,7 +346,7 @@ class SpecialisationCache:
                 return None
             checks.append(lookup_check([step for way in ways for step in way or ()]))
         if layout.layers or specialisation.key.changing or layout.unguarded:
-            checks.append(specialisation.hook_monitor.has_changed)
+            checks.append(specialisation.hook_monitor.detect_change)
         if specialisation.key.changing:  # Now and then, look whether the values have settled.
             checks.append(_true_every(STEADY_CALLS))
         return checks

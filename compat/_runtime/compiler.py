@@ -16,19 +16,29 @@ from .._base.reporter import Reporter
 from .._dynamo import floats, graphs, guards, tracing
 from .._dynamo.exceptions import attempt, is_restart
 from .._dynamo.frame import dynamos_backend, skip_frame
+from .._dynamo.inputs import placeholders
 from .._dynamo.release import RELEASE
 from .._dynamo.stub import function as stub
 from .._options import Options
 from .._order.analyse import analyse
 from .._order.result import Analysis
+from .._records import Input
 from .._reports import watching
+from .._reports.describing import output_makers
+from .._rewrite.layout import Layout
 from .._rewrite.passes.numbers import restart_if_worth_it
-from .._rewrite.plan.plan import lost_rewrite
+from .._rewrite.plan.plan import Plan, lost_rewrite, make_plan, with_pinned_outputs
+from .._rewrite.rebuild import INPUT, Rebuilt, RewriteFailed, rebuild
 from .backend_call import BackendCall, Experience
 from .known_backends import Vendor, vendor_of
 from .marks import mark_with_own_weights
-from .preparing import plan_and_build
 from .routes import Route, choose_route
+
+_COMPILED_AUTOGRAD = Problem(
+    Reason.COMPILED_AUTOGRAD,
+    "compiled autograd fixes the order of its inputs, so its graph cannot be given torch 2.3's",
+    "turn compiled autograd off",
+)
 
 _REPEATED_OPERAND = problem_for(Reason.REPEATED_OPERAND)
 _WRAPPED_COMPILER = Problem(
@@ -127,7 +137,7 @@ class Compiler:
         # Another backend in between might catch the exception that asks for the restart.
         if is_called_by_dynamo and not is_autograd:
             restart_if_worth_it(analysis, call.options)
-        plan, rebuilt = plan_and_build(analysis, call.options, is_autograd)
+        plan, rebuilt = _plan_and_build(analysis, call.options, is_autograd)
         route = self._routes[gm] = choose_route(analysis, plan, self._reporter, may_share=True)
         if plan.guards and analysis.guardable and self._reporter.allows_backend(plan.problems):
             guards.install(analysis.guardable.frame, plan.guards)
@@ -142,7 +152,7 @@ class Compiler:
         """Leave the weights and floats as inputs, which needs neither guards nor the cache."""
         options = dataclasses.replace(call.options, weights="inputs", floats="inputs")
         analysis, is_autograd = self._analyse(gm, examples)
-        plan, rebuilt = plan_and_build(analysis, options, is_autograd)
+        plan, rebuilt = _plan_and_build(analysis, options, is_autograd)
         problem = lost_rewrite("weights", fault, analysis, call.options)
         plan = dataclasses.replace(plan, problems=(*plan.problems, problem))
         route = choose_route(analysis, plan, self._reporter, may_share=False)
@@ -199,3 +209,48 @@ def _vendor_or_none(backend: object) -> Vendor:
         problem = as_problem(error, "recognise the backend", "It gets the ordinary defaults")
         Reporter().report(TracedFunction(None, "?", 0, "wrap"), [problem])
         return Vendor()
+
+
+def _plan_and_build(
+    analysis: Analysis, options: Options, is_compiled_autograd: bool
+) -> tuple[Plan, Rebuilt]:
+    """Return the plan for a graph, and the graph that the backend gets for the traced model."""
+    gm = analysis.gm
+    if is_compiled_autograd:
+        keeps_order = RELEASE.is_reference or options.order == "native"
+        problems = () if keeps_order else (_COMPILED_AUTOGRAD,)
+        return Plan(_layout_as_given(gm), problems=problems), Rebuilt(gm)
+    if analysis.walked is None and options.order == "2.3" and _is_restored(gm):
+        return Plan(_layout_as_given(gm)), Rebuilt(gm)
+    faults: dict[str, Problem] = {}
+    while True:
+        try:
+            plan, rebuilt = _build(analysis, make_plan(analysis, options, faults))
+        except RewriteFailed as failed:  # Plan again without that rewrite.
+            if failed.name in faults:
+                raise failed.error from None
+            faults[failed.name] = lost_rewrite(failed.name, failed.error, analysis, options)
+        else:
+            return dataclasses.replace(plan, problems=(*faults.values(), *plan.problems)), rebuilt
+
+
+def _build(analysis: Analysis, plan: Plan) -> tuple[Plan, Rebuilt]:
+    rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
+    if plan.pins:  # A pin names the outputs by the nodes of the finished graph.
+        derived = plan.layout.output_positions
+        plan = with_pinned_outputs(plan, output_makers(rebuilt.gm))
+        if plan.layout.output_positions != derived:
+            rebuilt = rebuild(analysis.gm, plan.layout, plan.state)
+    return plan, rebuilt
+
+
+def _is_restored(gm: fx.GraphModule) -> bool:
+    """Tell whether another wrapper has built this graph."""
+    return all(INPUT in node.meta for node in placeholders(gm.graph))
+
+
+def _layout_as_given(gm: fx.GraphModule) -> Layout:
+    """Return the layout that changes nothing."""
+    nodes = placeholders(gm.graph)
+    inputs = {n.name: n.meta.get(INPUT) or Input("other", str(n.target)) for n in nodes}
+    return Layout(inputs, tuple(inputs), "native")

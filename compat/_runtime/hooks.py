@@ -45,7 +45,7 @@ class HookMonitor:
         )
 
     def renew(self, identifying_ids: Sequence[int], layers: Sequence[nn.Module]) -> None:
-        """Record these layers, which have no hooks, for `has_changed` to compare with."""
+        """Record these layers, which have no hooks, for `detect_change` to compare with."""
         stores = [*_stores(layers), *self._used_stores.values()]
         # A hook that is a method of the model would keep that alive through a strong reference.
         self._hook_stores = [weakref.proxy(s) if type(s) is OrderedDict else True for s in stores]
@@ -53,8 +53,8 @@ class HookMonitor:
         self._identifying_ids = identifying_ids
         self._registrations = RemovableHandle.next_id
 
-    def has_changed(self) -> bool:
-        """Tell whether the running call may have other layers, or a hook."""
+    def detect_change(self) -> bool:
+        """Return True if this call may have other layers, or a hook. Note what has been checked."""
         try:
             # Some libraries add a hook without registering it.
             if any(self._hook_stores):

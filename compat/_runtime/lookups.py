@@ -28,7 +28,7 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
     version_of = dict_version_reader()
     checked_versions: list[int] | None = None
 
-    def has_changed() -> bool:
+    def detect_change() -> bool:
         nonlocal checked_versions
         versions = list(map(version_of, stores))
         if versions != checked_versions:
@@ -37,7 +37,7 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
             checked_versions = versions
         return differs_elsewhere()
 
-    return has_changed
+    return detect_change
 
 
 def _repeating(steps: Iterable[Step]) -> Callable[[], bool]:

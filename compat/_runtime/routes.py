@@ -16,9 +16,9 @@ from .._base.code import Code
 from .._base.function import TracedFunction
 from .._base.problem import Problem
 from .._base.reporter import Reporter
-from .._dynamo import aot_compile, graphs, guards
+from .._dynamo import graphs, guards
 from .._dynamo.examples import hint
-from .._dynamo.frame import is_read_again
+from .._dynamo.frame import ahead_of_time_caller, is_read_again
 from .._dynamo.release import RELEASE
 from .._dynamo.stub.function import TraceSettings
 from .._order.result import Analysis
@@ -135,16 +135,17 @@ class BackendRoute:
             cache = SpecialisationCache(trace, call)
             cache.add_traced_model(model, rebuilt, compiled, values)
             return self._finished(cache.entry_point(), call)
-        if aot_compile.will_be_saved(compiled.code):
+        if _will_be_saved(compiled.code):
             return self._serializable(compiled)
         return self._finished(plain_adapter(compiled.code, compiled.positions, layout), call)
 
     def _serializable(self, compiled: Compiled) -> Code:
+        """Return code that reorders as the adapter does, and that `aot_compile` can save."""
+        from .._dynamo.saving import Reordered
+
         stand_ins = self.restored.stand_ins if self.restored else []
         order = list(compiled.positions)
-        return aot_compile.serializable(
-            compiled.code, order, self.layout.result_positions, stand_ins
-        )
+        return Reordered(compiled.code, order, self.layout.result_positions, stand_ins)
 
     def _finished(self, code: Code, call: BackendCall) -> Code:
         return watching.counting(
@@ -179,3 +180,9 @@ def choose_route(analysis: Analysis, plan: Plan, reporter: Reporter, may_share: 
         )
     follows_edits = not layout.keeps_graph and is_read_again(analysis.gm)
     return BackendRoute(analysis.function, layout, follows_edits, restored, share)
+
+
+def _will_be_saved(code: Code) -> bool:
+    """Tell whether `aot_compile` is the caller, and could save this code by itself."""
+    is_serializable = hasattr(code, "serialize") or hasattr(code, "serialize_compile_artifacts")
+    return is_serializable and ahead_of_time_caller() is not None

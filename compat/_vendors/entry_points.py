@@ -60,7 +60,7 @@ def _answer_for(entry_point: importlib.metadata.EntryPoint, module: ModuleType) 
     first, *others = entry_point.attr.split(".")
     # A package that has just registered the name itself keeps that entry, and its tags. Dynamo
     # would refuse a second backend as a duplicate, and it registers nothing for None.
-    answer = None
+    answer: object = None
     if not registry.is_loaded(entry_point.name):
         answer = functools.reduce(getattr, [first, *others], module)
         if package := package_of(entry_point.module):

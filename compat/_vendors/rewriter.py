@@ -26,7 +26,7 @@ How = Literal["import", "from", "read", "module"]
 Node = TypeVar("Node", bound=ast.AST)
 
 
-class Use(NamedTuple):
+class RedirectedName(NamedTuple):
     """A name that a file uses, and how it gets it."""
 
     name: str
@@ -56,7 +56,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, rows: Rows, imports: Imports) -> None:
         self._rows = rows
         self._imports = imports
-        self.attributes: dict[Use, str] = {}
+        self.attributes: dict[RedirectedName, str] = {}
         self.is_changed = False
         self._unvisited: list[ast.AST] = []
 
@@ -75,7 +75,7 @@ class _Rewriter(ast.NodeTransformer):
         """Return the source of the expression that gives the name's replacement."""
         self.is_changed = True
         new = f"{last_part(name).strip('_')}_{len(self.attributes)}"
-        return f"{GLOBAL}.{self.attributes.setdefault(Use(name, how), new)}"
+        return f"{GLOBAL}.{self.attributes.setdefault(RedirectedName(name, how), new)}"
 
     def visit_Import(self, node: ast.Import) -> list[ast.stmt]:
         lines = []

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import fx
 
-from ..examples import SYMBOLIC, dimensions, example_of, float_symbol, is_symbol
+from ..examples import SYMBOLIC, dimension_reader, dimensions, example_of, float_symbol, is_symbol
 from ..execution.fakes import any_fake
 from ..inputs import placeholders
 from .symbols import SymbolCopier, detached_like
@@ -18,13 +18,6 @@ from .symbols import SymbolCopier, detached_like
 if TYPE_CHECKING:
     import sympy
     from torch._subclasses.fake_tensor import FakeTensorMode
-
-_READERS: dict[str, Callable[[int | None], Callable[[Any], float]]] = {
-    "VALUE": lambda axis: lambda number: number,
-    "SIZE": lambda axis: methodcaller("size", axis),
-    "STRIDE": lambda axis: methodcaller("stride", axis),
-    "STORAGE_OFFSET": lambda axis: methodcaller("storage_offset"),
-}
 
 
 class SymbolReader(NamedTuple):
@@ -55,8 +48,10 @@ class SavedInputs:
             elif isinstance(example, torch.Tensor) and example in context.tensor_to_context:
                 self._contexts[position] = context.tensor_to_context[example]
             for kind, axis, *symbols in dimensions(fake):
-                for symbol in filter(is_symbol, symbols if kind in _READERS else ()):
-                    self.symbols.setdefault(symbol, SymbolReader(position, _READERS[kind](axis)))
+                if kind != "BASE":
+                    reader = SymbolReader(position, dimension_reader(kind, axis))
+                    for symbol in filter(is_symbol, symbols):
+                        self.symbols.setdefault(symbol, reader)
             if (symbol := float_symbol(fake)) is not None:
                 self.symbols[symbol] = SymbolReader(position, methodcaller("item"))
 

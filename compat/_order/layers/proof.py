@@ -20,8 +20,7 @@ from torch.fx.node import map_aggregate
 
 from ..._base import static
 from ..._dynamo.examples import example_of
-from ..._dynamo.execution.fakes import NoFastPath, OperatorLog, faking
-from ..._dynamo.execution.meta_tensors import MetaLog, as_meta, fits_meta
+from ..._dynamo.execution.fakes import MetaLog, NoFastPath, OperatorLog, as_meta, faking, fits_meta
 from ..._dynamo.layer_copies import copy_layer, is_setting
 from .regions import Region
 from .replay import Replay, Values, can_replay

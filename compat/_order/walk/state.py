@@ -60,7 +60,7 @@ class Choices:
 
 
 @dataclass
-class Findings:
+class WalkNotes:
     """The fields of the `WalkResult`, while the walk still adds to them."""
 
     loads: dict[int, Load] = field(default_factory=dict)
@@ -104,7 +104,7 @@ class Walk:
         # `cursor` follows the subgraph of a higher-order operator while the walk is in one.
         self.cursor = self._outermost = outermost = Cursor(trace.frame.graph, trace.regions)
         self.heap = Heap(trace, lambda: outermost.latest)
-        self.findings = Findings()
+        self.findings = WalkNotes()
         self.choices = Choices(dict(jumps))
         self.frames: list[Activation] = []
         # All nodes are claimed, and the walk has come to the line of the graph break.

@@ -35,7 +35,7 @@ class Argument(NamedTuple):
     constant: object = None
 
 
-class Change(NamedTuple):
+class FunctionChange(NamedTuple):
     # None if the operands stay as they are.
     arguments: tuple[Argument, ...] | None
     unwraps_result: bool
@@ -47,7 +47,7 @@ def plan(analysis: Analysis, options: Options, decisions: Decisions) -> None:
         return
     changes = {}
     for node, call in analysis.walked.walk.function_calls.items():
-        change = Change(_arguments(node, call), call.returns_tensor and _can_unwrap(node))
+        change = FunctionChange(_arguments(node, call), call.returns_tensor and _can_unwrap(node))
         if any(change):
             changes[node.name] = change
     if changes:
@@ -82,7 +82,7 @@ def _arguments(node: fx.Node, call: FunctionCall) -> tuple[Argument, ...] | None
 @dataclass(frozen=True)
 class RestoreFunctionCalls:
     name: ClassVar[str] = "autograd functions"
-    changes: Mapping[str, Change]
+    changes: Mapping[str, FunctionChange]
 
     def apply(self, editor: GraphEditor) -> None:
         for name, change in self.changes.items():
@@ -123,7 +123,7 @@ class _RestoreForward:
     """Gives the forward subgraph a placeholder for each argument, and a bare result."""
 
     name: ClassVar[str] = RestoreFunctionCalls.name
-    change: Change
+    change: FunctionChange
 
     def apply(self, editor: GraphEditor) -> None:
         arguments = self.change.arguments or ()

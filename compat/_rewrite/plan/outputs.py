@@ -11,9 +11,9 @@ import torch
 from torch import fx
 
 from ..._base.problem import Problem, Reason
+from ..._dynamo.end_state import EndState
 from ..._dynamo.examples import example_of, hint
 from ..._dynamo.graphs import is_ddp_part, outputs_of
-from ..._dynamo.outcome import Outcome
 from ..._options import Options
 from ..._order.result import Analysis, WalkedFrame
 from ..._order.walk.result import Output
@@ -58,13 +58,13 @@ def _as_dynamo_has_them(walked: WalkedFrame) -> tuple[list[fx.Node], bool]:
     Dynamo knows which node each value is. But it meets given objects at other moments than 2.3
     did, so the order of the stores comes from the walk.
     """
-    outcome = Outcome(walked.frame)
-    values = outcome.values(walked.walk.variable_names)
-    stores = outcome.stores()
+    end_state = EndState(walked.frame)
+    values = end_state.values(walked.walk.variable_names)
+    stores = end_state.stores()
     # Distinct tensors and nothing else were unpacked onto the stack, which takes them in reverse.
-    if not stores and not walked.frame.changes_objects and outcome.are_distinct_tensors(values):
+    if not stores and not walked.frame.changes_objects and end_state.are_distinct_tensors(values):
         values.reverse()
-    returned = outcome.nodes_in(values)
+    returned = end_state.nodes_in(values)
     stores = [store for store in stores if not set(store.nodes).issubset(returned)]
     ranks = walked.walk.store_ranks
     places = {output: place for place, output in enumerate(walked.walk.outputs)}
@@ -72,7 +72,8 @@ def _as_dynamo_has_them(walked: WalkedFrame) -> tuple[list[fx.Node], bool]:
     rank = 0
     unmet = []
     for store in stores:
-        known = [ranks[key] for key in (store.given_id, *store.nodes) if key in ranks]
+        keys = store.given_id, *store.nodes
+        known = [ranks[key] for key in keys if key is not None and key in ranks]
         if known:
             rank = known[0]
         elif not walked.walk.is_complete:

@@ -11,14 +11,23 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..._base.problem import Problem, Reason, as_problem
-from ..._dynamo.examples import hint
-from ..._dynamo.graphs import attribute_of, is_ddp_part, outputs_of, own_tensors, unguarded_tensors
+from ..._dynamo.examples import dimensions, example_of, hint, is_symbol
+from ..._dynamo.graphs import (
+    PlaceholderName,
+    attribute_of,
+    is_ddp_part,
+    outputs_of,
+    own_tensors,
+    unguarded_tensors,
+)
 from ..._dynamo.guards import Guards
 from ..._dynamo.modules import hook_ids, module_id
 from ..._dynamo.release import RELEASE
 from ..._options import Options
-from ..._order.result import Analysis, WalkedFrame
+from ..._order.declaration import Declaration
+from ..._order.result import AnalysedInput, Analysis, WalkedFrame
 from ..._records import Received
+from .. import names
 from ..editor import ModelState, Rewrite
 from ..layout import HeldLayer, Layout
 from ..passes import (
@@ -37,7 +46,7 @@ from ..passes.decisions import Decisions
 from ..passes.member_order import OrderMembers
 from ..rebuild import blaming
 from . import order, outputs
-from .placeholders import placeholder_names
+from .order import keeps_its_place
 
 
 class Pass(NamedTuple):
@@ -109,7 +118,7 @@ def make_plan(analysis: Analysis, options: Options, failed: Collection[str] = ()
         arrangement = order.arrange(analysis, options, inputs)
     renamed = {}
     if not RELEASE.is_reference and arrangement.basis != "native":
-        renamed = placeholder_names(analysis.declaration, arrangement.inputs, options)
+        renamed = _placeholder_names(analysis.declaration, arrangement.inputs, options)
     # If the matching pins disagree on the weights, none of them decides the weights' order.
     pinned_weights = {pin.weights or () for pin in arrangement.pins}
     if len(pinned_weights) == 1 and any(pinned_weights) and OrderMembers.name not in failed:
@@ -245,3 +254,35 @@ def _inlined_modules(
             for part in walked.modules.by_id[key].modules():
                 called.pop(id(part), None)
     return [key for key in called if key in walked.modules.by_id]
+
+
+def _placeholder_names(
+    declaration: Declaration, inputs: Sequence[AnalysedInput], options: Options
+) -> dict[str, PlaceholderName]:
+    """Return the new target and node name of each placeholder that gets one, by its old name."""
+    targets = {}
+    for graph_input in inputs:
+        had_a_name = graph_input.role in ("tensor", "array", "int")
+        if graph_input.size_name:
+            targets[graph_input] = graph_input.size_name
+        elif graph_input.path and had_a_name and not keeps_its_place(graph_input, options):
+            targets[graph_input] = names.placeholder_name(declaration.naming_path(graph_input.path))
+    # A size's node is named after its symbol, by which a backend finds it.
+    symbols = {size: _symbol_name(size) for size in targets if size.size_name}
+    in_use = {str(d.expression) for given in inputs for d in dimensions(example_of(given.node))}
+    in_use.update(symbols.values())
+    if any(targets[size] != symbol and targets[size] in in_use for size, symbol in symbols.items()):
+        targets |= symbols  # A copy of the graph would mistake one size for the other.
+    taken = {str(given.node.target) for given in inputs if given not in targets}
+    renamed = {}
+    for graph_input, wanted in targets.items():
+        taken.add(target := names.unused_name(wanted, taken))
+        node = graph_input.node
+        name = symbols.get(graph_input, target.lower())
+        if target != node.target or (graph_input.size_name and name != node.name):
+            renamed[node.name] = PlaceholderName(target, name)
+    return renamed
+
+
+def _symbol_name(size: AnalysedInput) -> str:
+    return str(size.size) if is_symbol(size.size) else size.node.name

@@ -35,7 +35,7 @@ def digests_on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
     flat = [in_memory_order(tensor) for tensor in tensors]
     by_kernel = [tensor for tensor in flat if suits_kernel(tensor)]
     by_operators = [tensor for tensor in flat if not suits_kernel(tensor)]
-    numbers = {}
+    numbers: dict[int, int] = {}
     if by_kernel:
         numbers.update(zip(map(id, by_kernel), kernel_reader(by_kernel)(), strict=True))
     if by_operators:

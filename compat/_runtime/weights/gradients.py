@@ -33,7 +33,7 @@ def leaves_behind(results: Iterable[object], ends: Ends) -> set[int]:
                 pending.append(tensor.grad_fn)
             elif tensor.requires_grad:
                 reached.add(id(tensor))
-    seen: set[object] = {None, *pending}
+    seen: set[object] = set(pending)
     for function in pending:
         if function in ends:
             reached.add(ends[function])
@@ -42,7 +42,7 @@ def leaves_behind(results: Iterable[object], ends: Ends) -> set[int]:
         if not edges and hasattr(function, "variable"):
             reached.add(id(function.variable))
         for earlier, _ in edges:
-            if earlier not in seen:
+            if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 pending.append(earlier)
     return reached

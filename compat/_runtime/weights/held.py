@@ -72,7 +72,7 @@ class HeldWeights:
             count = 1 if node.op == "call_module" else _count_readers(node, gm)
             if isinstance(member, torch.Tensor):
                 uses[id(member)] += count
-            elif _graph_module_behind(member) is member:
+            elif isinstance(member, fx.GraphModule) and _graph_module_behind(member) is member:
                 for key, inner_count in self._count_uses(member).items():
                     uses[key] += count * inner_count
             elif self._is_unchanged(member):

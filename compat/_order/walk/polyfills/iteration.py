@@ -105,7 +105,7 @@ def _reduce(walk: Walk, function: Value, iterable: Value, *initial: Value) -> Va
 @builtin(itertools.accumulate)
 def _accumulate(walk: Walk, iterable: Value, func: Value = None, *, initial: Value = None) -> Value:
     step = func or walk.heap.load_realised(operator.add)
-    totals = itertools.accumulate(
+    totals: Iterator[Value] = itertools.accumulate(
         _items(walk, iterable), lambda total, item: walk.call(step, [total, item]), initial=initial
     )
     return protocols.run_ahead(totals)

@@ -17,7 +17,7 @@ from .release import since
 _CONTAINERS = (dict, list, tuple, collections.deque)
 
 
-class Store(NamedTuple):
+class Assignment(NamedTuple):
     """One object, closure cell or global variable that the traced code has assigned to."""
 
     # The id of the object, or None if the traced code has made it.
@@ -25,7 +25,7 @@ class Store(NamedTuple):
     nodes: list[fx.Node]
 
 
-class Outcome:
+class EndState:
     """The nodes in Dynamo's stack, variables and side effects at the end of a trace."""
 
     def __init__(self, frame: Frame) -> None:
@@ -72,14 +72,14 @@ class Outcome:
         is_plain = kinds == {torch._dynamo.variables.TensorVariable}
         return is_plain and len({id(value.unwrap()) for value in values}) == len(values)
 
-    def stores(self) -> list[Store]:
+    def stores(self) -> list[Assignment]:
         """Return what the code has stored, object by object, in the order that Dynamo met them."""
         stores = []
         for key, variable in self._effects.id_to_variable.items():
             if self._is_stored_apart(variable) and self._effects.is_modified(variable):
                 given_id = None if _is_new(variable) else key
                 if nodes := self.nodes_in(self._contents(variable)):
-                    stores.append(Store(given_id, nodes))
+                    stores.append(Assignment(given_id, nodes))
         return stores
 
     def nodes_in(self, values: list[Any]) -> list[fx.Node]:
