@@ -7,7 +7,6 @@ them serves one model, so each other model gets its own specialisation of the tr
 from __future__ import annotations
 
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -39,6 +38,14 @@ from .weights.checked import Callbacks, CheckedCode
 # Dynamo's arguments for one call.
 Arguments = Sequence[object]
 _OWN_ERRORS = (CompatError, CompatWarning)
+# These will keep the model's next calls from the backend too, whatever their sizes and floats are.
+_LASTING_OBSTACLES = {
+    Reason.CHANGING_WEIGHTS,
+    Reason.REPLACED_WEIGHT,
+    Reason.RESIZED_WEIGHT,
+    Reason.LOST_WRITES,
+    Reason.LOST_GRADIENTS,
+}
 
 
 class SpecialisationCache:
@@ -242,7 +249,7 @@ class SpecialisationCache:
         problem = as_problem(error, "run the code for a model", "It runs without the backend")
         self._backend.report_unseen(problem)
         count_call_without_backend(self._backend.tally, problem.cause)
-        return functools.partial(self._trace.gm.forward, *self._layout.without_restored(args))
+        return functools.partial(self._run_dynamos_graph, args)
 
     def _prepare_call(self, args: Arguments) -> Call:
         if tracing.is_compiling() and (first := self._first()):
@@ -264,20 +271,37 @@ class SpecialisationCache:
             return self._call_of_code(code, specialisation, model, args)
         if code.reason is not Reason.STANCE:  # The user has asked for that.
             self._backend.report([code])
-        count_call_without_backend(self._backend.tally, code.cause)
-        return self._call_of_graph(specialisation, model, args)
+        return self._call_of_graph(code, specialisation, model, args)
 
-    def _call_of_graph(self, specialisation: Specialisation, model: Model, args: Arguments) -> Call:
+    def _call_of_graph(
+        self, problem: Problem, specialisation: Specialisation, model: Model, args: Arguments
+    ) -> Call:
         """Return a call without the backend. It runs the hooks that the model's layers have now."""
         layout = self._layout
-        if not model.hooked_layers and not layout.unguarded:
-            return functools.partial(self._trace.gm.forward, *layout.without_restored(args))
-        rebuilt = specialisation.uncompiled or rebuild(self._trace.gm, layout, model.state)
-        if not specialisation.key.changing:
-            specialisation.uncompiled = rebuilt
-        code = adapter.tuple_adapter(rebuilt.gm.forward, layout.positions, layout)
-        run = functools.partial(code, args)
-        return hooks.with_layers(run, rebuilt.layer_copies, model.hooked_layers)
+        tally = self._backend.tally
+        if model.hooked_layers or layout.unguarded:
+            rebuilt = specialisation.uncompiled or rebuild(self._trace.gm, layout, model.state)
+            if not specialisation.key.changing:
+                specialisation.uncompiled = rebuilt
+            graph = adapter.tuple_adapter(rebuilt.gm.forward, layout.positions, layout)
+        else:
+            rebuilt = Rebuilt(self._trace.gm)
+            graph = self._run_dynamos_graph
+
+        def run(args: Arguments) -> object:
+            count_call_without_backend(tally, problem.cause)
+            return graph(args)
+
+        call = functools.partial(run, args)
+        if model.hooked_layers:
+            return hooks.with_layers(call, rebuilt.layer_copies, model.hooked_layers)
+        serves_next_calls = not (layout.unguarded and specialisation.key.changing)
+        if problem.reason in _LASTING_OBSTACLES and serves_next_calls:
+            self._open_fast_path(specialisation, model, run)
+        return call
+
+    def _run_dynamos_graph(self, args: Arguments) -> object:
+        return self._trace.gm.forward(*self._layout.without_restored(args))
 
     def _call_of_code(
         self, code: Adapter, specialisation: Specialisation, model: Model, args: Arguments
@@ -292,7 +316,7 @@ class SpecialisationCache:
         if self._called_layers is None:
             self._called_layers = set()
             return hooks.noting_calls(call, specialisation.layer_copies, self._called_layers)
-        self._open_fast_path(specialisation, model)
+        self._open_fast_path(specialisation, model, specialisation.codes.get(()))
         return call
 
     def _run_with_further_inputs(
@@ -306,18 +330,24 @@ class SpecialisationCache:
             if facts.has_writes or facts.has_hidden_effects or isinstance(error, _OWN_ERRORS):
                 raise
             # If Dynamo's graph raises too, the arguments are at fault and not the backend.
-            self._trace.gm.forward(*self._layout.without_restored(args))
+            self._run_dynamos_graph(args)
             self._note_refusal(specialisation, error)
             return self._run(args)
         specialisation.has_run = True
         return results
 
-    def _open_fast_path(self, specialisation: Specialisation, model: Model) -> None:
-        """Send the next calls that have the same first weight straight to this specialisation."""
+    def _open_fast_path(
+        self, specialisation: Specialisation, model: Model, code: Adapter | None
+    ) -> None:
+        """Send the next calls that have the same first weight straight to this specialisation.
+
+        The `code` serves all sizes. Without one, each call looks up the code for its sizes.
+        """
         layers = [
             layer for key, layer in model.state.layers.items() if self._layout.layers[key].is_called
         ]
         specialisation.hook_monitor.renew(model.identifying_ids, layers)
+        specialisation.fast_calls.left = STEADY_CALLS - 1
         # A held attribute is reached through modules that may have been replaced, so check again.
         if specialisation.fast_path is None or self._layout.unguarded:
             checks = self._checks(specialisation, model)
@@ -328,7 +358,7 @@ class SpecialisationCache:
                 model.state,
                 checks,
                 specialisation.usages,
-                specialisation.codes.get(()),
+                code,
                 specialisation.remembered_code,
                 self._run,
             )
@@ -347,8 +377,9 @@ class SpecialisationCache:
             checks.append(lookup_check([step for way in ways for step in way or ()]))
         if layout.layers or specialisation.key.changing or layout.unguarded:
             checks.append(specialisation.hook_monitor.detect_change)
-        if specialisation.key.changing:  # Now and then, look whether the values have settled.
-            checks.append(_true_every(STEADY_CALLS))
+        if specialisation.key.changing or specialisation.obstacle:
+            # Now and then, look whether the values have settled.
+            checks.append(specialisation.fast_calls.count_down)
         return checks
 
 
@@ -373,8 +404,3 @@ def _has_many_sizes(specialisation: Specialisation, args: Arguments) -> bool:
     if not specialisation.baked_symbols or specialisation.remembered_code(args):
         return False
     return len(specialisation.codes) >= LIMITS[Change.SIZES]
-
-
-def _true_every(count: int) -> Callable[[], bool]:
-    """Return a function that gives true once in so many calls. It runs no Python code."""
-    return itertools.cycle([False] * (count - 1) + [True]).__next__

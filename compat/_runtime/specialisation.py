@@ -13,6 +13,7 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,18 @@ class Key(NamedTuple):
     obstacle: Reason | None
     # An id or a value for each of the other parts.
     identities: tuple[object, ...]
+
+
+@dataclass(slots=True)
+class Countdown:
+    """How many calls may still take a fast path, until the slow path opens it again."""
+
+    left: int = 0
+
+    def count_down(self) -> bool:
+        """Count one call, and return True if it has to take the slow path."""
+        self.left -= 1
+        return self.left < 0
 
 
 class Store:
@@ -123,6 +136,7 @@ class Specialisation:
         self.codes: dict[tuple[object, ...], Adapter] = {}
         self.has_run = False
         self.fast_path: Adapter | None = None
+        self.fast_calls = Countdown()
         self.hook_monitor = hook_monitor
         # None while its code is of use.
         self.updated_weights: frozenset[str] | None = None

@@ -6,12 +6,14 @@ import conformance
 import pytest
 import torch
 from copiers import copying
-from support import TORCH
+from support import TORCH, since
 from torch import nn
 from torch.testing import assert_close
 
+import compat
 from compat._runtime.cache import SpecialisationCache
 from compat.backend import wrap
+from compat.errors import CompatWarning
 
 QUICK = {"modules"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
@@ -105,3 +107,27 @@ def test_a_member_of_a_container(kind, slow_calls):
         check_steady_calls()
     model.container[key] = make()[key]
     check_steady_calls()
+
+
+@since(4)
+@torch.no_grad()
+def test_calls_without_the_backend_are_fast_counted_and_end(slow_calls):
+    model = Holder(nn.ModuleList(linears()), 1)
+    compiled = torch.compile(model, backend=wrap(copying))
+    x = torch.randn(2)
+
+    def eager_calls_among(count, is_updating):
+        before = sum(compat.stats().calls_without_backend.values())
+        for _ in range(count):
+            if is_updating:
+                model.container[1].weight.add_(1)
+            assert_close(compiled(x), model(x))
+        return sum(compat.stats().calls_without_backend.values()) - before
+
+    with pytest.warns(CompatWarning, match="changing-weights"):
+        eager_calls_among(8, is_updating=True)
+    slow_calls.clear()
+    assert eager_calls_among(64, is_updating=True) == 64
+    assert len(slow_calls) <= 5
+    eager_calls_among(64, is_updating=False)
+    assert eager_calls_among(8, is_updating=False) == 0

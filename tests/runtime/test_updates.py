@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import ROOT, Counter, check, copying, python, since
+from support import ROOT, TORCH, Counter, check, copying, python, since
 from torch import fx, nn
 from torch.fx.passes.split_module import split_module
 from torch.jit._trace import trace
@@ -278,7 +278,8 @@ def test_updates_at_each_step_are_not_compiled_without_end():
         (advice,) = [
             str(item.message) for item in caught if item.category.__name__ == "CompatWarning"
         ]
-        assert "watch_weights=False" in advice and "reads_graph=True" in advice
+        assert "watch_weights=False" in advice
+        assert ("reads_graph=True" in advice) == (TORCH >= (2, 5))  # 2.4 passes no weights.
 
 
 @since(5)
