@@ -135,7 +135,7 @@ def _run(
     """Run the program once, always on the same random numbers, and time the backend's code."""
     fastest_calls: dict[object, float] = {}
 
-    def timing(gm: fx.GraphModule, examples: Sequence[Any], **keywords: Any) -> Backend:
+    def timing(gm: fx.GraphModule, examples: Sequence[object], **keywords: object) -> Backend:
         def compile_(module: fx.GraphModule, inputs: Sequence[Any]) -> Backend:
             return _timed(backend(module, inputs, **keywords), fastest_calls)
 
@@ -246,7 +246,9 @@ class _UpdateTrial:
         # For each call in which the update has changed the results, whether the code followed.
         self._has_followed: list[bool] = []
 
-    def interpose(self, backend: Backend, gm: fx.GraphModule, examples: Sequence[Any]) -> Backend:
+    def interpose(
+        self, backend: Backend, gm: fx.GraphModule, examples: Sequence[object]
+    ) -> Backend:
         private = copy.deepcopy(gm)
         reference = copy.deepcopy(gm)
         # Aliases, so that a tensor which the backend converts counts as a copy.
@@ -266,7 +268,7 @@ class _UpdateTrial:
                 both.append([tensor.detach().clone() for tensor in _tensors_in(results)])
             return both
 
-        def run(*args: Any) -> object:
+        def run(*args: object) -> object:
             _, before = results_with(originals, args)
             results, expected = results_with(list(map(_updated, originals)), args)
             if _error(before, expected) > self._allowed_error:
@@ -294,7 +296,7 @@ def _updated(weight: torch.Tensor) -> torch.Tensor:
     return (weight + 0.01 * (weight >= 0)) * factors.view(weight.shape)
 
 
-def _clone(value: Any) -> Any:
+def _clone(value: object) -> object:
     if not isinstance(value, torch.Tensor):
         return value
     return value.detach().clone().requires_grad_(value.requires_grad)

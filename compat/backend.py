@@ -11,7 +11,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import overload
 
 from torch import fx
 
@@ -77,7 +77,7 @@ def wrap(
     spell_out: bool = False,
     watch_weights: bool = True,
     reads_graph: bool | None = None,
-) -> Any:
+) -> object:
     """Wrap a backend, so that it receives torch 2.3's arguments. Also a decorator.
 
     Args:

@@ -10,7 +10,7 @@ from typing import Any
 # A backend, or the callable that a backend returns.
 Code = Callable[..., Any]
 # Code with all its arguments.
-Call = Callable[[], Any]
+Call = Callable[[], object]
 
 
 def accepted_keywords(function: Code, keywords: Mapping[str, object]) -> dict[str, object]:
@@ -33,7 +33,7 @@ def make_boxed_func(f: Code) -> Code:
     return functools.update_wrapper(boxed, f, updated=())
 
 
-def generate(source: str, scope: dict[str, Any]) -> Code:
+def generate(source: str, scope: dict[str, object]) -> Code:
     """Return the one function that the source defines, with this scope as its globals.
 
     For what runs at every call, generated code is measurably faster than a generic closure.

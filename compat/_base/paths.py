@@ -121,7 +121,7 @@ def _is_literal(key: object, torch_constants: bool = False) -> bool:
     return type(key) in (str, int, float, bool, bytes, type(None))
 
 
-def _describe(key: Any, position: int) -> str:
+def _describe(key: object, position: int) -> str:
     """Return text that tells a key from the container's others, without running its `__repr__`."""
     kind = type(key).__name__
     member = static.stored(key, "_name_")

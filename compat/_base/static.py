@@ -59,7 +59,7 @@ def stored(value: object, name: str) -> Any:
     return MISSING
 
 
-def entries(value: Any) -> list[tuple[Any, Any]]:
+def entries(value: Any) -> list[tuple[object, object]]:
     """Return the keys or indices of a built-in container, or a subclass of one, with its items."""
     if is_a(value, collections.OrderedDict):
         return list(collections.OrderedDict.items(value))
@@ -85,7 +85,7 @@ def output_fields(value: object) -> list[str]:
     return [] if fields is MISSING else list(fields)
 
 
-def module_name(value: Any) -> str:
+def module_name(value: object) -> str:
     """Return the Python module that defines a class or function, or an object's class."""
     if type(value) in (types.FunctionType, types.BuiltinFunctionType):
         name = value.__module__

@@ -108,7 +108,7 @@ class EndState:
         cls = static.instance_dict(value).get("value_type", object)
         return not (_is_new(value) and static.inherits(cls, *_CONTAINERS))
 
-    def _contents(self, value: Any) -> list[Any]:
+    def _contents(self, value: object) -> list[Any]:
         """Return the variables, and the lists of them, that one variable or list holds."""
         if static.is_a(value, torch._dynamo.variables.base.VariableTracker):
             return [*_fields(value), *self._assigned_to(value)]

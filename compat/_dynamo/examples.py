@@ -80,7 +80,7 @@ def is_symbol(expression: object) -> bool:
     return bool(getattr(expression, "is_Symbol", False))
 
 
-def float_symbol(example: object) -> Any:
+def float_symbol(example: object) -> object:
     """Return the symbol of the float that Dynamo has wrapped in this fake tensor, or None."""
     memo = (
         example.item_memo
@@ -91,7 +91,7 @@ def float_symbol(example: object) -> Any:
     return symbol if is_symbol(symbol) else None
 
 
-def constant_of(example: object) -> Any:
+def constant_of(example: object) -> object:
     """Return the real value of a fake tensor that was computed from constants alone, or None."""
     return example.constant if isinstance(example, torch._subclasses.FakeTensor) else None
 

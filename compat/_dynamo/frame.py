@@ -171,7 +171,7 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph, None, None, fakes)
 
 
-def _symbolic_fakes(shape_env: Any) -> Sequence[Any]:
+def _symbolic_fakes(shape_env: Any) -> Sequence[object]:
     return list(shape_env.tracked_fakes or ()) if shape_env.var_to_range else ()
 
 

@@ -216,7 +216,7 @@ def member_ranks(gm: fx.GraphModule) -> dict[object, int]:
     return {name: rank for rank, name in enumerate([*gm._parameters, *gm._buffers, *gm._modules])}
 
 
-def _own_copy(member: Any) -> Any:
+def _own_copy(member: object) -> object:
     """Return a copy of a subgraph, which a backend may edit. Any other member is returned as is."""
     if (
         not isinstance(member, fx.GraphModule)

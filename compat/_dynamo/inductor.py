@@ -32,7 +32,7 @@ class _Inductor:
         example_inputs: object,
         mode: str | None = None,
         options: dict[str, object] | None = None,
-        **keywords: Any,
+        **keywords: object,
     ) -> object:
         name_argument = [keywords.pop("name")] if "name" in keywords else []
         inductor = self._wrapper_class(mode, options, None, *name_argument)

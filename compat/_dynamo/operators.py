@@ -7,7 +7,7 @@ import inspect
 import operator
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -147,7 +147,7 @@ def is_opaque(node: fx.Node) -> bool:
 
 def written_operands(node: fx.Node) -> list[fx.Node]:
     """Return the operands into which a registered operator writes, by its schema."""
-    target: Any = node.target
+    target: object = node.target
     if isinstance(target, torch._ops.OpOverloadPacket) and len(target.overloads()) == 1:
         target = getattr(target, target.overloads()[0])
     written: list[fx.Node] = []
@@ -180,7 +180,7 @@ def torch_name(node: fx.Node) -> str | None:
 
 def keywords_of(target: object) -> set[str]:
     """Return the names of the parameters of a function or method, and of its ATen operator."""
-    function: Any = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
+    function: object = getattr(torch.Tensor, target, None) if isinstance(target, str) else target
     name = getattr(function, "__name__", "").partition(".")[0]
     schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
     keywords = {argument.name for schema in schemas for argument in schema.arguments}

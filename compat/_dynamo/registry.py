@@ -133,7 +133,7 @@ def after_each_compilation(function: Callable[[types.CodeType, object], None]) -
     torch._dynamo.convert_frame.register_bytecode_hook(call_with_backend)
 
 
-def _inside_dynamos_wrappers(backend: Any) -> object:
+def _inside_dynamos_wrappers(backend: object) -> object:
     holder = getattr(backend, "__self__", backend)  # DDP's splitter is a bound method.
     if static.from_torch(holder):
         for name in _INNER_BACKEND:

@@ -27,7 +27,7 @@ def reset_dynamo() -> None:
 
 
 def _weak_copy(table: dict[int, Any]) -> weakref.WeakValueDictionary[int, Any]:
-    copy: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+    copy: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
     for key, value in table.items():
         with contextlib.suppress(TypeError):  # None stands for no backend.
             copy[key] = value

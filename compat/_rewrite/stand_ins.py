@@ -44,12 +44,12 @@ class StandIn:
     # The integer, or the tensor's sizes and then its strides.
     formulas: tuple[Any, ...]
     # Where among Dynamo's arguments their symbols are. Any other keeps its traced value.
-    places: Mapping[Any, Place]
+    places: Mapping[object, Place]
     dtype: torch.dtype | None = None
     device: torch.device | None = None
 
     @classmethod
-    def like(cls, example: Any, places: Mapping[Any, Place]) -> StandIn:
+    def like(cls, example: Any, places: Mapping[object, Place]) -> StandIn:
         """Return the recipe for a fake tensor or a symbolic integer."""
         is_tensor = isinstance(example, torch.Tensor)
         numbers = (*example.shape, *example.stride()) if is_tensor else (example,)

@@ -42,7 +42,7 @@ def lookup_check(steps: Iterable[Step]) -> Callable[[], bool]:
 
 def _repeating(steps: Iterable[Step]) -> Callable[[], bool]:
     """Generate a function that repeats every lookup, and tells whether one gives another value."""
-    scope: dict[str, Any] = {}
+    scope: dict[str, object] = {}
     differences = []
     for number, step in enumerate(steps):
         scope |= {f"container{number}": step.container, f"key{number}": step.key}

@@ -15,7 +15,7 @@ from .names import DROPPED_KEYWORDS, REPLACED, is_dropped
 from .packages import Package
 
 
-def adapted(package: Package, callee: Any) -> Any:
+def adapted(package: Package, callee: Any) -> object:
     """Return the function to call in the place of this one."""
     if _is_left_alone():
         return callee
@@ -28,7 +28,7 @@ def adapted(package: Package, callee: Any) -> Any:
     return with_wrapped_backend(callee, functools.partial(wrapped, package))
 
 
-def with_wrapped_backend(callee: Any, wrap_backend: Code) -> Any:
+def with_wrapped_backend(callee: Any, wrap_backend: Code) -> object:
     """Return the function, or if torch takes a backend through it, one that wraps that first."""
     if _is_left_alone():
         return callee
@@ -41,7 +41,9 @@ def with_wrapped_backend(callee: Any, wrap_backend: Code) -> Any:
     return callee
 
 
-def _call_compats_or_torchs(package: Package, function: Code, /, *args: Any, **kwargs: Any) -> Any:
+def _call_compats_or_torchs(
+    package: Package, function: Code, /, *args: object, **kwargs: object
+) -> Any:
     """Call a function of `compat.aot`, or torch's own if the arguments are a later release's."""
     from .._dynamo.aten.aot_autograd import torch_function
 
@@ -68,7 +70,7 @@ def _is_left_alone() -> bool:
     return torch.compiler.is_dynamo_compiling()
 
 
-def wrapped(package: Package, backend: Any) -> Any:
+def wrapped(package: Package, backend: Any) -> object:
     """Return the package's backend wrapped, unless it is wrapped already or is torch's own."""
     from .._dynamo import registry
     from ..backend import Backend, wrap
@@ -81,7 +83,7 @@ def wrapped(package: Package, backend: Any) -> Any:
     return result
 
 
-def _compile(wrap_backend: Code, function: Code, /, *args: Any, **kwargs: Any) -> Any:
+def _compile(wrap_backend: Code, function: Code, /, *args: object, **kwargs: object) -> object:
     from .._dynamo import registry
 
     if "backend" in kwargs:
@@ -92,8 +94,13 @@ def _compile(wrap_backend: Code, function: Code, /, *args: Any, **kwargs: Any) -
 
 
 def _register(
-    wrap_backend: Code, register: Code, /, compiler_fn: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+    wrap_backend: Code,
+    register: Code,
+    /,
+    compiler_fn: object = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
     """Register the backend wrapped. The package itself keeps the bare one."""
     if compiler_fn is None:
         return functools.partial(_register, wrap_backend, register(None, *args, **kwargs))
@@ -109,7 +116,7 @@ def _core_table_for_export() -> object:
     return composite_decompositions() | aot.core_aten_decompositions()
 
 
-def _lost_keywords(callee: Any) -> set[str]:
+def _lost_keywords(callee: object) -> set[str]:
     """Return the keywords to drop, if the call ends in a constructor that has lost any."""
     function = callee.__init__ if isinstance(callee, type) else callee  # type: ignore[misc]
     if not inspect.isfunction(function) and not inspect.ismethod(function):

@@ -50,7 +50,7 @@ class _KeepingFinderFirst(list[Any]):
     pytest puts its finder first, and would import a package that has a plugin all by itself.
     """
 
-    def insert(self, index: SupportsIndex, finder: Any) -> None:
+    def insert(self, index: SupportsIndex, finder: object) -> None:
         is_ahead = index == 0 and self[:1] == [_finder] and loaders.is_pytests(finder)
         super().insert(1 if is_ahead else index, finder)
 

@@ -176,7 +176,7 @@ def _in_one_fake_mode(values: Sequence[Any]) -> Iterator[Sequence[object]]:
         yield values
 
 
-def sparing_dynamos_guards(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+def sparing_dynamos_guards(values: Sequence[object]) -> contextlib.AbstractContextManager[object]:
     """Suppress guards if the values have symbols that `make_fx` has put into Dynamo's ShapeEnv.
 
     It does so in its fake mode. Dynamo could not evaluate a guard on one of them.
@@ -223,7 +223,7 @@ def _is_foreign(symbol: object, shape_env: Any) -> bool:
     return bool(sources) and not is_from_variable(sources[0])
 
 
-def allowing_symbolic_sizes(values: Sequence[Any]) -> contextlib.AbstractContextManager[object]:
+def allowing_symbolic_sizes(values: Sequence[object]) -> contextlib.AbstractContextManager[object]:
     """Use torch's Python kernels if a size is symbolic. `make_fx` in its fake mode does not."""
     from torch._dispatch.python import enable_python_dispatcher
 

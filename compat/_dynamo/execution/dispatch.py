@@ -165,7 +165,7 @@ def would_draw_numbers(function: Callable[[], object]) -> bool:
     return False
 
 
-def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, Any]]:
+def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, object]]:
     """Return the keywords with which `torch.autocast` brings back each type's present state."""
     pairs = ((kind, torch.utils.checkpoint._get_autocast_kwargs(kind)[0]) for kind in device_types)
     return {kind: keywords for kind, keywords in pairs if keywords}

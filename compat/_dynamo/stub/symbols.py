@@ -76,7 +76,7 @@ class SymbolCopier:
         symbolic_class = {int: torch.SymInt, float: torch.SymFloat, bool: torch.SymBool}[kind]
         return symbolic_class(fx.experimental.sym_node.SymNode(expression, self._env, kind, hint))
 
-    def example(self, value: Any) -> Any:
+    def example(self, value: object) -> Any:
         """Return a copy of a node's example value. Tensor subclasses and sparse tensors stay."""
         if isinstance(value, SYMBOLIC):
             return self.number(value.node._expr, value.node.pytype)
@@ -128,7 +128,7 @@ class SymbolCopier:
 
     def _base_context(
         self, old: Any, old_base: torch.Tensor | None, base: torch.Tensor | None
-    ) -> Any:
+    ) -> object:
         """Return the context for a view's base, whose shape no guard has compared with the old."""
         if base is None:
             return None
@@ -140,7 +140,7 @@ class SymbolCopier:
         return shapes.StatelessSymbolicContext([shapes.DimDynamic.STATIC] * base.dim())
 
 
-def _to_sympy(value: Any) -> sympy.Basic:
+def _to_sympy(value: object) -> sympy.Basic:
     if isinstance(value, torch.SymInt):
         return _ragged_size_class()(value.node.nested_int(), coeff=value.node.nested_int_coeff())
     return sympy.sympify(value)

@@ -104,7 +104,9 @@ def call(walk: Walk, callee: Value, args: Sequence[Value], kwargs: Keywords) -> 
     return _call_graph_operation(walk, live, args, kwargs)
 
 
-def _call_graph_operation(walk: Walk, live: Any, args: Sequence[Value], kwargs: Keywords) -> Value:
+def _call_graph_operation(
+    walk: Walk, live: object, args: Sequence[Value], kwargs: Keywords
+) -> Value:
     """Call something that Dynamo has left in the graph, such as a torch function."""
     name = (
         operation_name(live)

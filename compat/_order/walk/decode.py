@@ -21,7 +21,7 @@ Step = tuple[Any, ...]
 
 class Op(NamedTuple):
     name: str
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     line: int
     # Where an exception goes: the offset, the stack's depth there, and how many values it adds.
     handler: tuple[int, int, int] | None

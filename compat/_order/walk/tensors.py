@@ -168,7 +168,7 @@ def _claim(walk: Walk, name: str, operands: list[Tensor], index: Value = None) -
     return node
 
 
-def as_operand(value: Value) -> Any:
+def as_operand(value: Value) -> object:
     """Return a constant as it is, and any other argument as an `Operand`."""
     if isinstance(value, Tensor):
         return Operand(value.node, value.via)

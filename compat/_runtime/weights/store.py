@@ -43,7 +43,7 @@ class WeightStore(dict[str, Any]):
             return self._items_to_convert()
         return dict.items(self)
 
-    def _items_to_convert(self) -> Iterator[tuple[str, Any]]:
+    def _items_to_convert(self) -> Iterator[tuple[str, object]]:
         """Yield a twin of each parameter, and keep it if the caller has converted its data."""
         for name, weight in list(super().items()):
             if not isinstance(weight, nn.Parameter):

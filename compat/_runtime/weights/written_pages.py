@@ -104,7 +104,7 @@ class _Record:
     ranges: dict[Pages, _Range] = field(default_factory=dict)
     lock: threading.RLock = field(default_factory=threading.RLock)
     # Where the kernel writes the first written region that a scan finds. Nothing reads it.
-    region: Any = field(default_factory=ctypes.c_uint64 * 3)
+    region: object = field(default_factory=ctypes.c_uint64 * 3)
 
 
 _record = _Record(process=0)
@@ -213,7 +213,7 @@ def _arm_range(record: _Record, pages: Pages, files: dict[str, object]) -> Watch
     return Watch(_scan_request(pages, _SCAN_ONLY_IF_REGISTERED, record.region), files)
 
 
-def _scan_request(pages: Pages, flags: int, region: Any) -> Any:
+def _scan_request(pages: Pages, flags: int, region: Any) -> object:
     """Return the kernel's `pm_scan_arg` for written pages, with room for one region or for none."""
     fields = {
         "size": 96,
@@ -237,7 +237,7 @@ def _control(record: _Record, request: int, *words: int) -> int:
     return int(record.library.ioctl(record.faults, ctypes.c_ulong(request), _words(*words)))
 
 
-def _words(*values: int) -> Any:
+def _words(*values: int) -> object:
     return (ctypes.c_uint64 * len(values))(*values)
 
 

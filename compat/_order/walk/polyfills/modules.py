@@ -113,7 +113,7 @@ def _with_hooks(walk: Walk, module: Object, args: tuple[Value, ...], kwargs: Key
 
 
 def _store(module: Object, name: str) -> dict[Any, object]:
-    store: dict[Any, object] = static.instance_dict(module.live).get(name, {})
+    store: dict[object, object] = static.instance_dict(module.live).get(name, {})
     return store
 
 
