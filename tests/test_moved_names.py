@@ -72,17 +72,46 @@ def private_names():
 
 
 class Without:
-    """compat's view of a module or class of torch's, from which one name is gone."""
+    """compat's view of a module of torch's, from which one name is gone. It notes each request."""
 
-    def __init__(self, real, path):
-        vars(self).update(_real=real, _path=path)
+    def __init__(self, real, name, gone, asked):
+        vars(self).update(_real=real, _name=name, _gone=gone, _asked=asked)
 
-    def __getattr__(self, name):
-        if self._path == [name]:
-            raise AttributeError(f"torch no longer has {name}")
-        value = getattr(self._real, name)
-        is_on_the_way = name == self._path[0] and isinstance(value, types.ModuleType)
-        return Without(value, self._path[1:]) if is_on_the_way else value
+    def __getattr__(self, member):
+        name = f"{self._name}.{member}"
+        self._asked.add(name)
+        if name == self._gone:
+            raise AttributeError(f"torch no longer has {member}")
+        value = getattr(self._real, member)
+        if isinstance(value, types.ModuleType) and name in NAMESPACES:
+            return Without(value, name, self._gone, self._asked)
+        return value
+
+
+def remove(name, monkeypatch):
+    """Hide the name from compat. Return the set that gets each name for which compat asks."""
+    asked = set()
+    for module in [m for key, m in sys.modules.items() if key.startswith("compat.")]:
+        for variable, real in ("torch", torch), ("fx", torch.fx):
+            if vars(module).get(variable) is real:
+                monkeypatch.setattr(module, variable, Without(real, real.__name__, name, asked))
+    return asked
+
+
+NAMES = private_names()
+NAMESPACES = {name[:end] for name in NAMES for end in range(len(name)) if name[end] == "."}
+
+
+@functools.cache
+def names_in_use(lowers):
+    """Return those of the private names for which `train_two_models` asks."""
+    train_two_models(lowers)  # Some are read only once in a process.
+    torch._dynamo.reset()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        asked = remove(None, monkeypatch)
+        train_two_models(lowers)
+    torch._dynamo.reset()
+    return sorted(asked.intersection(NAMES))
 
 
 def sample(items, quick):
@@ -102,15 +131,15 @@ def check_survival(lowers):
     return messages
 
 
-@pytest.mark.parametrize("name", sample(private_names(), quick=12))
-def test_a_name_that_is_gone(name, monkeypatch):
-    path = name.split(".")[1:]
-    for module in [m for key, m in sys.modules.items() if key.startswith("compat.")]:
-        if vars(module).get("torch") is torch:
-            monkeypatch.setattr(module, "torch", Without(torch, path))
-        if vars(module).get("fx") is torch.fx and path[0] == "fx":
-            monkeypatch.setattr(module, "fx", Without(torch.fx, path[1:]))
-    check_survival(lowers=True)
+@pytest.mark.parametrize("share", sample([number / 80 for number in range(80)], quick=3))
+@pytest.mark.parametrize("lowers", [False, True])
+def test_a_name_that_is_gone(share, lowers, monkeypatch):
+    names = names_in_use(lowers)
+    assert 40 < len(names) <= 80
+    name = names[int(share * len(names))]
+    asked = remove(name, monkeypatch)
+    check_survival(lowers)
+    assert name in asked
 
 
 def moved(*args, **kwargs):
@@ -143,7 +172,7 @@ def functions_in_use(lowers):
     return sorted(names[entry.code] for entry in profile.getstats() if entry.code in names)
 
 
-@pytest.mark.parametrize("share", sample([number / 60 for number in range(60)], quick=4))
+@pytest.mark.parametrize("share", sample([number / 60 for number in range(60)], quick=2))
 @pytest.mark.parametrize("lowers", [False, True])
 def test_a_function_that_fails(share, lowers, monkeypatch):
     names = functions_in_use(lowers)
@@ -177,7 +206,6 @@ def test_importing_reads_no_private_name():
     script = """
 import sys, torch, torch._dynamo, torch.utils.checkpoint, wrapt
 from torch.utils import hooks, weak
-torch.compiler.allow_in_graph = lambda function: function
 private = ("torch._dynamo", "torch._functorch", "torch._guards", "torch._decomp",
            "torch._subclasses",
            "torch._dispatch", "torch.fx.experimental", "torch.utils._python_dispatch")

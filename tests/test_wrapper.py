@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import json
 import pickle
 import traceback
 import weakref
@@ -380,6 +381,20 @@ def test_the_defaults_change_nothing_on_the_reference(spy):
 @pytest.mark.slow
 def test_nothing_of_torchs_is_changed():
     assert python(ROOT / "tests" / "scripts" / "unchanged.py").strip() == "[]"
+
+
+@since(5)
+@pytest.mark.slow
+def test_only_the_process_wide_state_that_the_manual_lists_is_written():
+    changes = json.loads(python(ROOT / "tests" / "scripts" / "process_state.py"))
+    assert changes == {
+        "importing": [],
+        "wrapping": ["allow_in_graph", "gc.callbacks"],
+        "watching": [],
+        "redirecting": ["bytecode hook", "sys.meta_path"],
+    }
+    section = (ROOT / "docs" / "api.md").read_text("utf-8").partition("## Process-wide state")[2]
+    assert all(name in section for names in changes.values() for name in names)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_verify_sees_other_operators_and_saved_tensors():
     assert "'aten.permute.default'" in str(caught.value)
 
 
-def test_a_recording_without_aten_graphs_keeps_format_2_and_verifies(tmp_path):
+def test_a_recording_without_aten_graphs_verifies_a_run_that_has_them(tmp_path):
     with record(path := tmp_path / "net.json"):
         train(aot_autograd(fw_compiler=boxed))
     assert [json.loads(file.read_text())["version"] for file in (path, STORED)] == [3, 3]

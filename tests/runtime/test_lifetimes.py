@@ -78,7 +78,7 @@ def test_weights_that_come_back_keep_their_code():
     assert count_alive(references) == 0
 
 
-def test_an_optimizers_state_keeps_its_code_and_is_freed_with_it():
+def test_an_optimizers_state_keeps_its_code_and_is_freed_after_a_reset():
     counter, model = Counter(), Net()
     optimizer = torch.optim.Adam(model.parameters())
     step = torch.compile(optimizer.step, backend=wrap(counter, order="native"))
@@ -87,6 +87,10 @@ def test_an_optimizers_state_keeps_its_code_and_is_freed_with_it():
         step()
         gc.collect()
     assert (counter.compiles, counter.calls) == (1, 3)
+    references = [weakref.ref(state["exp_avg"]) for state in optimizer.state.values()]
+    del optimizer, step
+    torch.compiler.reset()
+    assert count_alive(references) == 0
 
 
 def test_an_input_is_not_kept_across_a_graph_break():

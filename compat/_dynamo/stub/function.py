@@ -45,8 +45,6 @@ def _operation(marker: torch.Tensor) -> torch.Tensor:
     return marker
 
 
-torch.compiler.allow_in_graph(_operation)
-
 # Fits a new graph, whose inputs are at these positions among Dynamo's, to the compilation under
 # way. It returns the example inputs.
 Renew = Callable[[fx.GraphModule, Sequence[int]], list[object]]
@@ -69,6 +67,7 @@ class Stub:
     """Keeps a backend's code for one model, under the guards that the backend has added."""
 
     def __init__(self, settings: TraceSettings, inputs: SavedInputs) -> None:
+        torch.compiler.allow_in_graph(_operation)
         self._settings = settings
         self._inputs = inputs
         self._function = _new_function(settings.variable_names, settings.globals)

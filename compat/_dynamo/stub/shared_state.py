@@ -9,8 +9,6 @@
 - torch's next id for a hook is only read. Another thread's hook just causes a second look.
 - torch's count of traced operators is only read. Another thread's trace can at most cause a
   compilation for each size.
-- The random generators are put back to repeat a call whose code has used stale copies of weights.
-  Threads that draw from one generator never had a fixed order of draws.
 - `gc.callbacks` gets one callback, which runs while the collector holds the interpreter lock.
 """
 
