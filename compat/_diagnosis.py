@@ -136,7 +136,7 @@ def _run(
     fastest_calls: dict[object, float] = {}
 
     def timing(gm: fx.GraphModule, examples: Sequence[object], **keywords: object) -> Backend:
-        def compile_(module: fx.GraphModule, inputs: Sequence[Any]) -> Backend:
+        def compile_(module: fx.GraphModule, inputs: Sequence[object]) -> Backend:
             return _timed(backend(module, inputs, **keywords), fastest_calls)
 
         return interposer(compile_, gm, examples)
@@ -209,16 +209,16 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _eager(gm: fx.GraphModule, examples: Sequence[Any], **keywords: Any) -> Backend:
+def _eager(gm: fx.GraphModule, examples: Sequence[object], **keywords: object) -> Backend:
     return gm.forward
 
 
-def _as_given(backend: Backend, gm: fx.GraphModule, examples: Sequence[Any]) -> Backend:
+def _as_given(backend: Backend, gm: fx.GraphModule, examples: Sequence[object]) -> Backend:
     code: Backend = backend(gm, examples)
     return code
 
 
-def _in_another_order(backend: Backend, gm: fx.GraphModule, examples: Sequence[Any]) -> Backend:
+def _in_another_order(backend: Backend, gm: fx.GraphModule, examples: Sequence[object]) -> Backend:
     """Call the backend with the inputs and outputs reversed, behind one further input."""
     graph = fx.Graph()
     further = torch.zeros(1)
@@ -257,7 +257,7 @@ class _UpdateTrial:
         originals = [weight.clone() for weight in weights]
         code = backend(private, list(map(_clone, examples)))
 
-        def results_with(values: Sequence[torch.Tensor], args: Sequence[Any]) -> list[Any]:
+        def results_with(values: Sequence[torch.Tensor], args: Sequence[object]) -> list[Any]:
             """Return the code's results and the graph's, for these values of the weights."""
             both = []
             for function, tensors in (code, weights), (reference, twins):

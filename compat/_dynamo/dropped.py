@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
@@ -24,6 +24,9 @@ from .frame import Frame
 from .inputs import GraphInput, describe_inputs
 from .sources import Locator, Source, dimension_source
 from .tracing import current_context
+
+if TYPE_CHECKING:
+    from sympy import Symbol
 
 
 class Traced(NamedTuple):
@@ -68,7 +71,7 @@ def symbols_kept_apart(dropped: Iterable[Traced]) -> set[Hashable]:
     apart: set[Hashable] = set()
     for _, example in dropped:
         for dimension in dimensions(example):
-            symbol: Any = dimension.first_symbol
+            symbol: Symbol = dimension.first_symbol
             if dimension.kind == "SIZE" and is_symbol(dimension.expression):
                 guards = (guard.expr for guard in example.fake_mode.shape_env.guards)
                 first = next((guard for guard in guards if guard.has(symbol)), None)

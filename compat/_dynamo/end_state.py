@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import fx
@@ -12,6 +12,9 @@ from torch import fx
 from .._base import static
 from .frame import Frame
 from .release import since
+
+if TYPE_CHECKING:
+    from torch._dynamo.variables.base import VariableTracker
 
 # torch 2.3 built a new container, a subclass too, in one piece where it was used.
 _CONTAINERS = (dict, list, tuple, collections.deque)
@@ -45,7 +48,7 @@ class EndState:
         while self._translators[-1] is not root:
             self._translators.append(self._translators[-1].parent)
 
-    def values(self, order_of_names: Iterable[str]) -> list[Any]:
+    def values(self, order_of_names: Iterable[str]) -> list[VariableTracker]:
         """Return the stack and then the assigned variables, with the named ones in this order."""
         ranks = {name: rank for rank, name in enumerate(order_of_names)}
         values = []
@@ -58,7 +61,7 @@ class EndState:
                 values += self._assigned_value(name, variables[name])
         return values
 
-    def _assigned_value(self, name: str, variable: Any) -> list[Any]:
+    def _assigned_value(self, name: str, variable: VariableTracker) -> list[Any]:
         """Return a variable's value in a list, which is empty if the frame was given that value."""
         if id(variable) in self._own_cells:
             return self._assigned_to(variable)
@@ -114,7 +117,7 @@ class EndState:
             return [*_fields(value), *self._assigned_to(value)]
         return [item for _, item in static.entries(value)]
 
-    def _assigned_to(self, variable: Any) -> list[Any]:
+    def _assigned_to(self, variable: Any) -> list[VariableTracker]:
         """Return the values that the code has assigned to the variable's attributes."""
         key = variable if since(6) else variable.mutable_local
         return list(self._effects.store_attr_mutations.get(key, {}).values())

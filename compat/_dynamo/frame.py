@@ -10,13 +10,16 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from torch import fx
 
 from .._base.static import from_torch
 from .release import since
+
+if TYPE_CHECKING:
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 _WRAPPERS = "torch._dynamo.external_utils"
 # The name of the function that Dynamo compiles for a further model, in the traced one's place.
@@ -171,7 +174,7 @@ def _ahead_of_time_frame(gm: fx.GraphModule) -> Frame | None:
     return Frame(code, captured.local_scope, captured.global_scope, gm.graph, None, None, fakes)
 
 
-def _symbolic_fakes(shape_env: Any) -> Sequence[object]:
+def _symbolic_fakes(shape_env: ShapeEnv) -> Sequence[object]:
     return list(shape_env.tracked_fakes or ()) if shape_env.var_to_range else ()
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .release import since
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensorMode
 
 
 def is_compiling() -> bool:
@@ -26,7 +29,7 @@ def has_used_aot_autograd() -> bool:
     return context is not None and (context.params_flat, context.fw_metadata) != (None, None)
 
 
-def forget_tensors(context: Any, *other_fake_modes: Any) -> None:
+def forget_tensors(context: Any, *other_fake_modes: FakeTensorMode) -> None:
     """Drop a compilation's weak references to real tensors, for which `swap_tensors` raises.
 
     The table of storages must be left alone: emptying it revives dead ones, and crashes torch 2.8.

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import sympy
 import torch
 from torch import fx
 
 from .._dynamo.examples import dimension_reader, dimensions, example_of, expression, hint, is_symbol
+
+if TYPE_CHECKING:
+    from sympy import Expr
+    from sympy import Symbol
 
 
 class Place(NamedTuple):
@@ -27,9 +31,9 @@ class Place(NamedTuple):
         return hint(dimension_reader(self.kind, self.axis)(args[self.position]))
 
 
-def symbol_places(nodes: Sequence[fx.Node]) -> dict[Any, Place]:
+def symbol_places(nodes: Sequence[fx.Node]) -> dict[Symbol, Place]:
     """Return for each symbol the first place at which one of these placeholders has it."""
-    places: dict[Any, Place] = {}
+    places: dict[Symbol, Place] = {}
     for position, node in enumerate(nodes):
         for kind, axis, _, symbol in dimensions(example_of(node)):
             if kind != "BASE" and is_symbol(symbol):
@@ -42,14 +46,14 @@ class StandIn:
     """The recipe for an integer, or for a tensor whose values nothing reads."""
 
     # The integer, or the tensor's sizes and then its strides.
-    formulas: tuple[Any, ...]
+    formulas: tuple[Expr, ...]
     # Where among Dynamo's arguments their symbols are. Any other keeps its traced value.
     places: Mapping[object, Place]
     dtype: torch.dtype | None = None
     device: torch.device | None = None
 
     @classmethod
-    def like(cls, example: Any, places: Mapping[object, Place]) -> StandIn:
+    def like(cls, example: Symbol, places: Mapping[object, Place]) -> StandIn:
         """Return the recipe for a fake tensor or a symbolic integer."""
         is_tensor = isinstance(example, torch.Tensor)
         numbers = (*example.shape, *example.stride()) if is_tensor else (example,)

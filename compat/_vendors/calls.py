@@ -15,7 +15,7 @@ from .names import DROPPED_KEYWORDS, REPLACED, is_dropped
 from .packages import Package
 
 
-def adapted(package: Package, callee: Any) -> object:
+def adapted(package: Package, callee: Code) -> object:
     """Return the function to call in the place of this one."""
     if _is_left_alone():
         return callee
@@ -28,7 +28,7 @@ def adapted(package: Package, callee: Any) -> object:
     return with_wrapped_backend(callee, functools.partial(wrapped, package))
 
 
-def with_wrapped_backend(callee: Any, wrap_backend: Code) -> object:
+def with_wrapped_backend(callee: Code, wrap_backend: Code) -> object:
     """Return the function, or if torch takes a backend through it, one that wraps that first."""
     if _is_left_alone():
         return callee
@@ -55,7 +55,7 @@ def _call_compats_or_torchs(
     return function(*args, **kwargs)
 
 
-def with_old_keywords(callee: Any) -> Any:
+def with_old_keywords(callee: Code) -> Any:
     """Return a class or constructor that takes the keywords that it has lost."""
     lost = None if _is_left_alone() else _lost_keywords(callee)
     return functools.partial(_call_without, lost, callee) if lost else callee

@@ -12,9 +12,12 @@ import warnings
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import CodeType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import sources
+
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 # Python lets source text nest three times as deep as a tree.
 _DEEPER_FOR_TEXT = 3
@@ -22,13 +25,13 @@ _DEEPER_FOR_TEXT = 3
 Rewrite = Callable[[ast.Module], object]
 
 
-def innermost(loader: Any) -> Any:
+def innermost(loader: Loader) -> Loader:
     """Return the loader that does the work, inside those that only watch it."""
     inner = _inner_loaders(loader)
     return innermost(next(iter(inner.values()))) if inner else loader
 
 
-def _inner_loaders(loader: Any) -> dict[str, Any]:
+def _inner_loaders(loader: Loader) -> dict[str, Any]:
     attributes = getattr(loader, "__dict__", {})
     return {n: v for n, v in attributes.items() if v is not loader and hasattr(v, "exec_module")}
 
@@ -45,7 +48,7 @@ def with_source(spec: ModuleSpec) -> Any:
     return spec.loader
 
 
-def is_rewriting(loader: Any) -> bool:
+def is_rewriting(loader: Loader) -> bool:
     return "rewrites_for_compat" in getattr(innermost(loader), "__dict__", {})
 
 
@@ -74,8 +77,8 @@ def _source_to_code(
     rewrite: Rewrite,
     data: bytes | str,
     path: str = "<string>",
-    *more: Any,
-    **named: Any,
+    *more: object,
+    **named: object,
 ) -> Any:
     rewrite(tree := sources.parse(data, path))
     with _compiling_quietly():

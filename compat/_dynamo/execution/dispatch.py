@@ -86,7 +86,7 @@ def has_plain_memory(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not is_special
 
 
-def plain_parts(tensor: Any) -> list[torch.Tensor] | None:
+def plain_parts(tensor: torch.Tensor) -> list[torch.Tensor] | None:
     """Return the strided tensors that hold all of a tensor's data, or None if those are unknown."""
     if hasattr(tensor, "__tensor_flatten__"):
         inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]

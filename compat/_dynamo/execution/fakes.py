@@ -155,7 +155,7 @@ def _geometry(value: object) -> object:
     return list(map(_geometry, value)) if isinstance(value, (tuple, list)) else value
 
 
-def as_meta(value: Any) -> Any:
+def as_meta(value: object) -> Any:
     """Return the value with each tensor replaced by a new meta tensor like it."""
     if isinstance(value, torch.Tensor):
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")

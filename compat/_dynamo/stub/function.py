@@ -32,6 +32,7 @@ from .shared_state import SavedStreams, count_streams, leave_call_uncounted
 from .symbols import guarded_symbols
 
 if TYPE_CHECKING:
+    from torch._guards import TracingContext
     from torch._subclasses.fake_tensor import FakeTensorMode
 
 _MARKER = torch.empty(0, device="cpu")
@@ -242,7 +243,7 @@ def _new_function(variable_names: Sequence[str], globals_: dict[str, Any]) -> Co
     return types.FunctionType(scope[STUB_NAME].__code__.replace(co_varnames=names), globals_)
 
 
-def _count_guards(context: Any) -> int:
+def _count_guards(context: TracingContext) -> int:
     guards = context.guards_context
     return len(guards.dynamo_guards) + len(guards.aotautograd_guards)
 

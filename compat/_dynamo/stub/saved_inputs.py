@@ -16,6 +16,7 @@ from ..inputs import placeholders
 from .symbols import SymbolCopier, detached_like
 
 if TYPE_CHECKING:
+    from torch._guards import TracingContext
     import sympy
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -77,7 +78,7 @@ class SavedInputs:
 
         `positions` says where among Dynamo's `args` each of its inputs is.
         """
-        context: Any = torch._guards.TracingContext.get()
+        context: TracingContext = torch._guards.TracingContext.get()
         fake_mode = copier.fake_mode
         if self.shape_env.var_to_range:
             copier.renew_examples(gm)

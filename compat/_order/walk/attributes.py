@@ -112,7 +112,7 @@ def lookup(walk: Walk, target: Object, name: str) -> Value:
     return _bind(walk, on_class, target, name)
 
 
-def _read(walk: Walk, target: Object, name: str, live: Any) -> Value:
+def _read(walk: Walk, target: Object, name: str, live: object) -> Value:
     """Return the walk's value for an attribute's live value."""
     is_owned = rules.owns_attributes(walk, target)
     return rules.load_global_or_attribute(
