@@ -37,7 +37,8 @@ class Trial(NamedTuple):
     is_right: bool
     # What happened, as a phrase.
     outcome: str
-    # The fastest call of each graph's code, added up. None if the code has not run.
+    # The time in the backend's code, if each call were as fast as that code's fastest one. None if
+    # the code has not run.
     seconds: float | None = None
 
 
@@ -78,6 +79,8 @@ class _Run(NamedTuple):
     results: list[torch.Tensor]
     failure: str = ""
     seconds: float | None = None
+    # What the backend has raised for a graph that Dynamo then ran without it.
+    refusal: str = ""
 
 
 def diagnose(backend: Backend | str, program: Program, watch: Callable[[], Any]) -> Diagnosis:
@@ -109,6 +112,9 @@ def diagnose(backend: Backend | str, program: Program, watch: Callable[[], Any])
         "floats": run(floats="inputs"),
         "shim": run(is_wrapped=False),
     }
+    for name, trial_run in runs.items():
+        if trial_run.refusal and not baseline.refusal:
+            runs[name] = _Run([], f"{trial_run.refusal}, so a graph runs without the backend")
     judged = {name: _judged(f"without {name}", runs[name], eager, allowed) for name in runs}
     needs = [name for name, trial in judged.items() if not trial.is_right]
     if len(needs) > 1 and "shim" in needs:
@@ -133,11 +139,18 @@ def _run(
     **options: Any,
 ) -> _Run:
     """Run the program once, always on the same random numbers, and time the backend's code."""
-    fastest_calls: dict[object, float] = {}
+    # For each piece of code, the seconds of each of its calls.
+    timings: list[list[float]] = []
+    refusals: list[str] = []
 
     def timing(gm: fx.GraphModule, examples: Sequence[object], **keywords: object) -> Backend:
         def compile_(module: fx.GraphModule, inputs: Sequence[object]) -> Backend:
-            return _timed(backend(module, inputs, **keywords), fastest_calls)
+            try:
+                return _timed(backend(module, inputs, **keywords), timings)
+            except Exception as error:
+                if not type(error).__name__.endswith("RestartAnalysis"):  # Dynamo traces again.
+                    refusals.append(_raising(error))
+                raise
 
         return interposer(compile_, gm, examples)
 
@@ -149,27 +162,33 @@ def _run(
         try:
             results = program(wrap(timing, **options) if is_wrapped else timing)
         except Exception as error:
-            cause = getattr(error, "inner_exception", error)
-            message = str(cause).strip().partition("\n")[0][:100]
-            return _Run([], f"raises {type(cause).__name__}: {message}")
+            return _Run([], _raising(getattr(error, "inner_exception", error)))
         finally:
             random.setstate(python_state)
     tensors = [tensor.detach().clone() for tensor in _tensors_in(results)]
     if not tensors:
         return _Run([], "returns no tensor")
-    if not fastest_calls:
+    if not any(timings):
         return _Run([], "never runs the backend's code")
-    return _Run(tensors, seconds=sum(fastest_calls.values()))
+    seconds = sum(min(calls) * len(calls) for calls in timings if calls)
+    return _Run(tensors, seconds=seconds, refusal=refusals[0] if refusals else "")
 
 
-def _timed(code: Backend, fastest_calls: dict[object, float]) -> Backend:
+def _raising(error: BaseException) -> str:
+    message = str(error).strip().partition("\n")[0][:100]
+    return f"raises {type(error).__name__}: {message}"
+
+
+def _timed(code: Backend, timings: list[list[float]]) -> Backend:
     if not callable(code):
         raise BackendError(f"The backend returned {code!r}. It must return a callable.")
+    calls: list[float] = []
+    timings.append(calls)
 
     def run(*args: object) -> object:
         started = time.perf_counter()
         results = code(*args)
-        fastest_calls[run] = min(fastest_calls.get(run, math.inf), time.perf_counter() - started)
+        calls.append(time.perf_counter() - started)
         return results
 
     return run
@@ -255,7 +274,7 @@ class _UpdateTrial:
         weights = [weight.data for weight in (*private.parameters(), *private.buffers())]
         twins = [weight.data for weight in (*reference.parameters(), *reference.buffers())]
         originals = [weight.clone() for weight in weights]
-        code = backend(private, list(map(_clone, examples)))
+        code = backend(private, examples)
 
         def results_with(values: Sequence[torch.Tensor], args: Sequence[object]) -> list[Any]:
             """Return the code's results and the graph's, for these values of the weights."""

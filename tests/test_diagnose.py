@@ -113,3 +113,20 @@ def test_a_program_that_changes_its_own_results_gets_no_advice():
     calls = []
     diagnosis = compat.diagnose("eager", lambda b: calls.append(b) or program(b)[0] * len(calls))
     assert diagnosis.options == {} and "other results the second time" in str(diagnosis)
+
+
+@since(5)
+def test_a_graph_that_dynamo_runs_without_the_backend_counts_as_a_need():
+    def backend(gm, example_inputs):
+        if any(isinstance(example, torch.nn.Parameter) for example in example_inputs):
+            raise NotImplementedError("weights as inputs")
+        return gm.forward
+
+    def program(backend):
+        with torch._dynamo.config.patch(suppress_errors=True):
+            x = torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(4))
+            layer = torch.nn.Linear(4, 4)
+            return torch.compile(lambda x: layer(x), backend=backend)(x)
+
+    diagnosis = compat.diagnose(backend, program)
+    assert diagnosis.needs == ("weights",) and "runs without the backend" in str(diagnosis)

@@ -25,15 +25,17 @@ class Net(nn.Module):
         return self.fc(features) * self.gain * kept * scale, features
 
 
-def program(backend: Code) -> list[object]:
-    """Call one model with three values of its float."""
+def program(backend: Code) -> list[Tensor]:
+    """Call one model three times with each of three values of its float."""
     torch.manual_seed(0)
     compiled = torch.compile(Net().eval(), backend=backend)
+    results = []
     with torch.no_grad():
-        return [
-            compiled(torch.randn(2, 3, 8, 8), torch.randn(2, 3, 8, 8), torch.randn(8), scale)
-            for scale in (0.5, 1.5, 2.5, 2.5, 2.5)
-        ]
+        for scale in sorted([0.5, 1.5, 2.5] * 3):
+            images = torch.randn(2, 3, 8, 8), torch.randn(2, 3, 8, 8)
+            # OpenVINO, for one, writes the next call's results into the same memory.
+            results += [result.clone() for result in compiled(*images, torch.randn(8), scale)]
+    return results
 
 
 def print_diagnosis(backend: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -61,7 +61,7 @@ class EndState:
                 values += self._assigned_value(name, variables[name])
         return values
 
-    def _assigned_value(self, name: str, variable: VariableTracker) -> list[Any]:
+    def _assigned_value(self, name: str, variable: VariableTracker) -> list[VariableTracker]:
         """Return a variable's value in a list, which is empty if the frame was given that value."""
         if id(variable) in self._own_cells:
             return self._assigned_to(variable)
@@ -85,11 +85,11 @@ class EndState:
                     stores.append(Assignment(given_id, nodes))
         return stores
 
-    def nodes_in(self, values: list[Any]) -> list[fx.Node]:
+    def nodes_in(self, values: Sequence[object]) -> list[fx.Node]:
         """Return the nodes that the values hold, depth first. Stores are not entered."""
         nodes = []
         seen = set()
-        pending = values[::-1]
+        pending: list[Any] = list(reversed(values))
         while pending:
             value = pending.pop()
             if static.is_a(value, torch._dynamo.variables.base.VariableTracker):
@@ -111,7 +111,7 @@ class EndState:
         cls = static.instance_dict(value).get("value_type", object)
         return not (_is_new(value) and static.inherits(cls, *_CONTAINERS))
 
-    def _contents(self, value: object) -> list[Any]:
+    def _contents(self, value: object) -> list[object]:
         """Return the variables, and the lists of them, that one variable or list holds."""
         if static.is_a(value, torch._dynamo.variables.base.VariableTracker):
             return [*_fields(value), *self._assigned_to(value)]

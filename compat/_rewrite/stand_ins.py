@@ -7,17 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 import torch
 from torch import fx
 
 from .._dynamo.examples import dimension_reader, dimensions, example_of, expression, hint, is_symbol
-
-if TYPE_CHECKING:
-    from sympy import Expr
-    from sympy import Symbol
 
 
 class Place(NamedTuple):
@@ -27,13 +23,13 @@ class Place(NamedTuple):
     kind: str
     axis: int | None
 
-    def read(self, args: Sequence[object]) -> Any:
-        return hint(dimension_reader(self.kind, self.axis)(args[self.position]))
+    def read(self, args: Sequence[object]) -> int:
+        return int(hint(dimension_reader(self.kind, self.axis)(args[self.position])))
 
 
-def symbol_places(nodes: Sequence[fx.Node]) -> dict[Symbol, Place]:
+def symbol_places(nodes: Sequence[fx.Node]) -> dict[sympy.Symbol, Place]:
     """Return for each symbol the first place at which one of these placeholders has it."""
-    places: dict[Symbol, Place] = {}
+    places: dict[sympy.Symbol, Place] = {}
     for position, node in enumerate(nodes):
         for kind, axis, _, symbol in dimensions(example_of(node)):
             if kind != "BASE" and is_symbol(symbol):
@@ -46,17 +42,20 @@ class StandIn:
     """The recipe for an integer, or for a tensor whose values nothing reads."""
 
     # The integer, or the tensor's sizes and then its strides.
-    formulas: tuple[Expr, ...]
+    formulas: tuple[sympy.Expr, ...]
     # Where among Dynamo's arguments their symbols are. Any other keeps its traced value.
-    places: Mapping[object, Place]
+    places: Mapping[sympy.Symbol, Place]
     dtype: torch.dtype | None = None
     device: torch.device | None = None
 
     @classmethod
-    def like(cls, example: Symbol, places: Mapping[object, Place]) -> StandIn:
+    def like(
+        cls, example: torch.Tensor | torch.SymInt, places: Mapping[sympy.Symbol, Place]
+    ) -> StandIn:
         """Return the recipe for a fake tensor or a symbolic integer."""
-        is_tensor = isinstance(example, torch.Tensor)
-        numbers = (*example.shape, *example.stride()) if is_tensor else (example,)
+        numbers: list[object] = [example]
+        if isinstance(example, torch.Tensor):
+            numbers = [*example.shape, *example.stride()]
         traced = {expression(n): sympy.Integer(hint(n) or 0) for n in numbers}
         unknown = {s: value for s, value in traced.items() if is_symbol(s) and s not in places}
         formulas = [sympy.sympify(expression(number)).xreplace(unknown) for number in numbers]
@@ -65,7 +64,7 @@ class StandIn:
             for formula, number in zip(formulas, numbers, strict=True)
         ]
         used = {symbol: places[symbol] for formula in formulas for symbol in formula.free_symbols}
-        if is_tensor:
+        if isinstance(example, torch.Tensor):
             return cls(tuple(formulas), used, example.dtype, example.device)
         return cls(tuple(formulas), used)
 

@@ -55,8 +55,8 @@ def importing():
 def wrapping():
     from compat.backend import wrap
 
-    work(wrap(lambda gm, examples: lambda *args: gm(*args)))
     work(wrap("aot_eager"))
+    work(wrap(lambda gm, examples: lambda *args: gm(*args)))
 
 
 def watching():
@@ -73,8 +73,8 @@ def redirecting():
 
 
 MODELS = [torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LeakyReLU(0.5)) for _ in range(2)]
-work("eager")
 work("aot_eager")
+work("eager")
 changes = {}
 for use in (importing, wrapping, watching, redirecting):
     before = state()

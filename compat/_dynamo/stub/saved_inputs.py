@@ -16,8 +16,8 @@ from ..inputs import placeholders
 from .symbols import SymbolCopier, detached_like
 
 if TYPE_CHECKING:
-    from torch._guards import TracingContext
     import sympy
+    from torch._guards import TracingContext
     from torch._subclasses.fake_tensor import FakeTensorMode
 
 
