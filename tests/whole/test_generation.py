@@ -26,7 +26,13 @@ def test_every_step_runs_on_the_backend(hf, name):
     assert counter.calls >= bare.calls >= 24
 
 
-def test_whisper_stops_compiling(hf):
+def interpreted(gm, example_inputs):
+    return lambda *args: torch.fx.Interpreter(gm).run(*args)
+
+
+@pytest.mark.filterwarnings("ignore::compat.errors.CompatWarning")
+@pytest.mark.parametrize("reads_graph", [True, None])
+def test_whisper_stops_compiling(hf, reads_graph):
     def transcribe(backend, counter):
         """Return each request's tokens, and the counts of compilations and calls after it."""
         torch.compiler.reset()
@@ -44,9 +50,11 @@ def test_whisper_stops_compiling(hf):
             for _ in range(9)
         ]
 
-    counter, bare = Counter(), Counter()
-    tokens, compilations, calls = zip(*transcribe(wrap(counter), counter), strict=True)
+    counter, bare = Counter(interpreted), Counter()
+    requests = transcribe(wrap(counter, reads_graph=reads_graph), counter)
+    tokens, compilations, calls = zip(*requests, strict=True)
     transcribe(bare, bare)
     print(f"compilations {compilations}, calls {calls[-1]}; bare {bare.compiles}, {bare.calls}")
     assert list(tokens) == [row[0] for row in transcribe(None, Counter())]
-    assert compilations[5] == compilations[-1] and calls[-1] >= bare.calls
+    assert compilations[5] == compilations[-1]
+    assert calls[-1] >= bare.calls or not reads_graph
