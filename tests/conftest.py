@@ -1,7 +1,10 @@
+import ctypes
 import gc
 import importlib
 import itertools
+import logging
 import os
+import platform
 import sys
 import textwrap
 from pathlib import Path
@@ -22,6 +25,21 @@ os.environ.setdefault("CONDA_PREFIX", sys.base_prefix)
 # Under tox, conda-forge's torch 2.10 looks for its headers in tox's environment and not in its own.
 if (headers := Path(sys.base_prefix, "include")).joinpath("torch").is_dir():
     os.environ.setdefault("CPLUS_INCLUDE_PATH", str(headers))
+# The tensors are tiny, and pytest-xdist already has a process for each core.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def reusing_memory(request):
+    """Have glibc keep large blocks, since Dynamo allocates 32 MiB in each compilation.
+
+    The tests of written pages get the usual behaviour, in which such a block has its own mapping.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        is_usual = "written_pages" in request.path.name
+        ctypes.CDLL(None).mallopt(most_mappings, 65536 if is_usual else 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**17 if is_usual else 2**28)
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +106,8 @@ def pytest_runtest_call():
             return code
 
         patch.setattr(Backend, "__call__", noting_graphs)
+        # pytest adds handlers to this logger, for which Dynamo would describe each step at length.
+        patch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
         before = compat.stats()
         result = yield
     assert max(graphs, default=0) < 3 or compat.stats() != before, "the backend was never called"

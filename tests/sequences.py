@@ -17,6 +17,7 @@ import torch._dynamo
 from copiers import COPIERS, READERS, after_warm_up, caching_by_code, in_a_thread, tracing
 from torch import nn
 
+import compat
 from compat._dynamo.release import RELEASE
 from compat.backend import wrap
 from compat.errors import CompatError, CompatWarning
@@ -77,6 +78,7 @@ class Sequence:
     """`do_x` is one thing that users do. It changes `self.subject`, or chooses another."""
 
     def __init__(self, seed, decorate):
+        self.has_warned = False
         self.random, self.log = random.Random(seed), []
         torch.manual_seed(seed)
         self.compile_graph = list(BACKENDS.values())[seed % len(BACKENDS)] or caching_by_code()
@@ -181,16 +183,17 @@ class Sequence:
         self.seen += self.subject.weak_references()
         x, runs = torch.randn(self.batch, 3, dtype=model.total.dtype), self.runs
         compiled = torch.compile(model, backend=self.backend, dynamic=self.dynamic)
-        if hasattr(self.backend, "_compiler"):
-            self.backend._compiler._reporter._warned.clear()  # Or it would warn only once.
+        counted = compat.stats().calls_without_backend
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             outcome = self.call(compiled, model, x)
         messages = [str(w.message) for w in caught if w.category is CompatWarning]
         assert not any("fault in dynamo-compat" in message for message in messages), messages
         torch.testing.assert_close(outcome, self.call(reference, reference, x))
+        self.has_warned |= any("without the backend" in text for text in messages)
         if self.runs == runs:
-            assert any("without the backend" in text for text in messages), "a silent fallback"
+            is_counted = compat.stats().calls_without_backend != counted
+            assert self.has_warned and is_counted, "a silent fallback"
             # A hook is the one thing here that may cost the backend of one that reads its graph.
             has_inputs = self.reads_graph and not RELEASE.keeps_weights
             assert self.has_hooks() or not has_inputs, f"the backend did not run: {messages}"

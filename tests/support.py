@@ -163,3 +163,8 @@ either_backend = pytest.mark.parametrize(
 def without_version(recording):
     """The bytes of a recording, but for the line that says which torch made it."""
     return re.sub(rb'"torch": ".*"', b"", recording)
+
+
+def slow(*values):
+    """Return these test parameters marked as slow, so that the quick tests leave them out."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]

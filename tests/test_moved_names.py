@@ -131,7 +131,7 @@ def check_survival(lowers):
     return messages
 
 
-@pytest.mark.parametrize("share", sample([number / 80 for number in range(80)], quick=3))
+@pytest.mark.parametrize("share", sample([number / 80 for number in range(80)], quick=2))
 @pytest.mark.parametrize("lowers", [False, True])
 def test_a_name_that_is_gone(share, lowers, monkeypatch):
     names = names_in_use(lowers)

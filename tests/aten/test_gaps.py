@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, since
+from support import check, since, slow
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
 
@@ -34,7 +34,7 @@ def targets(gm):
 
 
 @since(5)
-@pytest.mark.parametrize("shape", [(2, 4, 8), (1, 2, 4, 8)])
+@pytest.mark.parametrize("shape", [(2, 4, 8), *slow((1, 2, 4, 8))])
 @pytest.mark.parametrize("mask", ["none", "causal", "boolean", "float"])
 @pytest.mark.parametrize("oddity", ["minus infinity", "overflow", "unwritten key"])
 def test_attention_gives_nan_only_where_eager_does(oddity, mask, shape):
@@ -128,8 +128,7 @@ def test_an_exported_program_loses_the_writes_that_nothing_else_sees(through_a_v
     model, x = Writing(through_a_view), torch.randn(2, 3)
     gm = aot.translate(torch.export.export(model, (x,)).module())
     torch.testing.assert_close(gm(x), model(x))
-    writes = {aten.add_.Tensor, aten.relu_.default}.intersection(targets(gm))
-    assert writes == ({aten.add_.Tensor} if through_a_view else set())
+    assert {aten.add_.Tensor, aten.relu_.default}.isdisjoint(targets(gm))
 
 
 @pytest.mark.parametrize(

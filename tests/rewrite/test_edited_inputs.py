@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import Chain, Spy, check
+from support import Chain, Spy, check, slow
 from torch import fx, nn
 
 from compat.backend import wrap
@@ -47,7 +47,7 @@ def run(backend):
             check(program, backend, torch.randn(rows, 4), torch.randn(rows, 4))
 
 
-@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("is_pinned", [False, *slow(True)])
 @pytest.mark.parametrize("edit", [erase_unused, sort_by_name, replace_the_last])
 def test_the_code_gets_the_inputs_that_its_graph_has_kept(edit, is_pinned, tmp_path):
     def backend(gm, example_inputs):

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 import torch
-from support import Chain, Counter, check, copying, since
+from support import Chain, Counter, check, copying, since, slow
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -102,7 +102,7 @@ def limit(name):
     return 35 if name == "temperature" else 8
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", [*sorted(PROGRAMS.keys() - {"temperature"}), *slow("temperature")])
 def test_a_backend_that_returns_its_graph_unedited_keeps_every_call(name):
     backend = wrap(lambda gm, examples: gm.forward)
     with compat.watch() as report, warnings.catch_warnings(record=True) as caught:
@@ -178,7 +178,7 @@ def test_a_backend_that_may_bind_by_position_gets_no_new_input(name):
     assert set(calls) <= {1, None} and "reads_graph=True" in message
 
 
-@pytest.mark.parametrize("reads_graph", [False, True])
+@pytest.mark.parametrize("reads_graph", [False, *slow(True)])
 @pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"cache"}))
 def test_what_has_settled_is_a_constant_again(name, reads_graph):
     _, calls, _ = run(

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from copiers import COPIERS, READERS, after_warm_up, for_each_shape, packing
-from support import Chain, Counter, check, copying, since
+from support import Chain, Counter, check, copying, since, slow
 from torch import nn
 from torch.testing import assert_close
 
@@ -41,7 +41,7 @@ def update(net):
         weight.data.view(-1)[-1] += 0.5
 
 
-@pytest.mark.parametrize("calls", [1, 7])
+@pytest.mark.parametrize("calls", [1, *slow(7)])
 @pytest.mark.parametrize("name", COPIERS)
 @torch.no_grad()
 def test_every_kind_of_copy_follows_an_update(name, calls):

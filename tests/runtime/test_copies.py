@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from support import TORCH, Chain, Counter, check, copying, since
+from support import TORCH, Chain, Counter, check, copying, since, slow
 from torch import nn
 from torch.testing import assert_close
 
@@ -79,8 +79,8 @@ UPDATES = {
 }
 
 
-@pytest.mark.parametrize("calls", [1, 3])
-@pytest.mark.parametrize("how", ["at once", "lazily", "one layer"])
+@pytest.mark.parametrize("calls", [*slow(1), 3])
+@pytest.mark.parametrize("how", ["at once", "lazily", *slow("one layer")])
 @pytest.mark.parametrize("update", UPDATES)
 def test_updates_are_followed(update, how, calls):
     net, backend = Net().eval(), Copying(how)

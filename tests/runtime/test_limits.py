@@ -107,7 +107,9 @@ def test_the_eighth_kind_of_model_keeps_the_backend_when_instances_die():
 LENGTH = 2
 
 
-@pytest.mark.parametrize("number", [pytest.param("float", marks=since(8)), "int"])
+@pytest.mark.parametrize(
+    "number", [pytest.param("float", marks=[since(8), pytest.mark.slow]), "int"]
+)
 def test_numbers_that_compat_fixes_cost_none_of_dynamos_traces(number, monkeypatch):
     def fn(x, scale):
         return x * (scale if number == "float" else LENGTH)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TORCH, Spy, check, needs_setting, since
+from support import TORCH, Spy, check, needs_setting, since, slow
 from torch import nn
 from torch._dynamo import graph_break
 from torch.testing import assert_close
@@ -369,9 +369,7 @@ class Holder(nn.Module):
         return [tensor.sum() for tensor in self.buffers()]
 
 
-@pytest.mark.parametrize(
-    "suite", ["generated-0-60", pytest.param("stores-0-40", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("suite", slow("generated-0-60", "stores-0-40"))
 def test_random_programs_on_the_tensors_of_a_compiled_model(suite):
     def after_a_model(make):
         case = make()

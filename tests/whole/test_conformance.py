@@ -43,7 +43,7 @@ KNOWN = [
 # These say so when they differ.
 WARN = {"layers/recurrent_cells"}
 NEEDS = {"models": "transformers", "libraries": "diffusers", "architectures": "diffusers"}
-QUICK = {"functions", "modules", "idioms", "effects", "ordinary"}
+QUICK = {"functions", "modules", "idioms", "effects"}
 PROGRAMS = [
     pytest.param(f"{suite}/{name}", marks=[] if suite in QUICK else [pytest.mark.slow])
     for suite in [*conformance.SUITES, *conformance.PUBLISHED]

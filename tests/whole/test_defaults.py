@@ -93,7 +93,13 @@ CHANGES = {
 @since(8)
 @pytest.mark.parametrize(
     ("change", "epochs"),
-    [("cast", 6), ("resize", 6), ("integer", 6), pytest.param("float", 40, marks=pytest.mark.slow)],
+    [
+        ("cast", 6),
+        *(
+            pytest.param(*row, marks=pytest.mark.slow)
+            for row in [("resize", 6), ("integer", 6), ("float", 40)]
+        ),
+    ],
 )
 def test_a_change_in_each_epoch_keeps_the_convention(spy, change, epochs):
     net = Varied().eval()

@@ -2,10 +2,10 @@
 
 import differential
 import pytest
-from support import since
+from support import since, slow
 
 pytestmark = since(5)  # Before that, Dynamo itself misses changes to a module.
-SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))]
+SEEDS = [0, *slow(*range(1, 30))]
 
 
 @pytest.mark.parametrize("backend", differential.BACKENDS)

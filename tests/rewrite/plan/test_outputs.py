@@ -6,7 +6,7 @@ import conformance
 import pytest
 import torch
 from effects import Box, Cache, Decoder, Stores, new_object, two_objects
-from support import ROOT, TORCH, Counter, either_backend, since, tensors
+from support import ROOT, TORCH, Counter, either_backend, since, slow, tensors
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import compat
@@ -142,7 +142,7 @@ def test_doubt_warns_and_keeps_the_graph_from_the_backend(monkeypatch, spy):
 
 
 @since(4)
-@pytest.mark.parametrize("suite", ["effects", pytest.param("stores-0-40", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("suite", slow("effects", "stores-0-40"))
 def test_dynamos_own_state_gives_the_same_order_as_the_walk(monkeypatch, suite):
     def outputs_of_each_program():
         runs = [conformance.observe(make, wrap)[1] for make in conformance.load(suite).values()]
