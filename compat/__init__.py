@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ._diagnosis import Diagnosis
 
 __all__ = ["Report", "Stats", "diagnose", "explain", "redirect_imports", "stats", "watch"]
-__version__ = "1.4.0"
+__version__ = "1.5.0"
 
 
 @contextlib.contextmanager
