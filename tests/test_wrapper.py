@@ -443,3 +443,9 @@ def test_a_wrapper_that_the_third_release_pickled_still_works():
     pins = ROOT / "tests" / "recordings" / "format-3.json"
     assert backend == wrap("eager", spell_out=True, accept="missing-input", pins=pins)
     check(reordered, backend, *tensors(3))
+
+
+def test_a_wrapper_that_the_fifth_release_pickled_still_works():
+    backend = pickle.loads((ROOT / "tests" / "stored" / "1.4.0" / "wrapper.pickle").read_bytes())
+    assert backend == wrap("eager", reads_graph=False, isolate=False, accept="changing-weights")
+    check(reordered, backend, *tensors(3))

@@ -60,7 +60,9 @@ def test_aot_compile(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "folder", [STORED, STORED / "1.1.0", STORED / "1.3.0"], ids=["1.0.0", "1.1.0", "1.3.0"]
+    "folder",
+    [STORED, STORED / "1.1.0", STORED / "1.3.0", STORED / "1.4.0"],
+    ids=["1.0.0", "1.1.0", "1.3.0", "1.4.0"],
 )
 def test_code_that_an_earlier_release_saved_still_runs(folder):
     if not (folder / f"aot-compile-torch-2.{TORCH[1]}.bin").exists():
