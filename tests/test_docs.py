@@ -53,6 +53,8 @@ def test_code(page, tmp_path, monkeypatch, capsys, caplog):
     ],
 )
 def test_the_example_in_a_docstring(name, tmp_path, monkeypatch):
+    if name == "redirect_imports" and TORCH == (2, 3):
+        pytest.skip("on torch 2.3 a redirected package stays as it is")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.meta_path", list(sys.meta_path))
