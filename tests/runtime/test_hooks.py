@@ -154,11 +154,12 @@ def test_the_backend_sees_no_hook(spy):
 @either_backend
 def test_hooks_on_a_module_of_the_users_do_not_use_up_dynamos_limit(name):
     counter, model = Counter(name), Chain(net())
+    # These releases still count the trace of a hook once that has been freed.
+    may_skip = TORCH in ((2, 6), (2, 7))
     for step in range(10):
         # Some releases do not tell two hooks apart that differ only in a default or a closure.
         with model.layers[0].register_forward_hook(eval(f"lambda m, args, y: y + {step}")):
-            check(model, wrap(counter), X)
+            check(model, wrap(counter), X, may_skip=may_skip)
         check(model, wrap(counter), X)
         gc.collect()
-    # These releases still count the trace of a hook once that has been freed.
-    assert counter.calls in ((18, 20) if TORCH in ((2, 6), (2, 7)) else (20,))
+    assert counter.calls in ((18, 20) if may_skip else (20,))

@@ -149,8 +149,8 @@ def test_a_tensor_that_grows_through_data_stays_on_the_backend():
             check(model, backend, torch.ones(4))
 
     for backend in ("eager", "aot_eager"):
-        # torch 2.5 does not notice the new sizes, so there each counts as an update.
-        reads_graph = True if TORCH == (2, 5) else None
+        # torch 2.5 and 2.6 do not notice the new sizes, so there each counts as an update.
+        reads_graph = True if TORCH in ((2, 5), (2, 6)) else None
         accept = ["resized-weight", "changing-weights"] if reads_graph else "resized-weight"
         grow(wrap(counter := Counter(backend), strict=True, accept=accept, reads_graph=reads_graph))
         assert counter.calls == 12
