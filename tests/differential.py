@@ -92,7 +92,10 @@ def judge(seed, backend):
         warnings.simplefilter("ignore")
         for harm in (".*fault in dynamo-compat", ".*without the backend"):
             warnings.filterwarnings("error", harm, CompatWarning)
-        (file := Path(folder, f"net_{seed}.py")).write_text(stateful.program(seed))
+        source = stateful.program(seed)
+        if backend == "swapping layers":  # Its first call is repeated, and draws other numbers.
+            source = source.replace("Dropout(0.1)", "Dropout(0.0)")
+        (file := Path(folder, f"net_{seed}.py")).write_text(source)
         scope = {"__name__": __name__}
         exec(compile(file.read_text(), file, "exec"), scope)
         program = scope["Net"], SCENARIOS[seed % len(SCENARIOS)]

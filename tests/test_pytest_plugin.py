@@ -74,6 +74,7 @@ def test_long_and_old_names_under_xdist(project, tests):
     edit(tests, "test_model", "test_Model")
     edit(tests, "test_function", "test_" + "形状" * 45)
     assert "1 failed, 1 passed" in run_pytest(project, "-n2", fails=True)
+    edit(folder / "test_Model.json", '"2.3.1"', '"2.8.0"')  # Or it could not be replaced.
     assert "2 passed" in run_pytest(project, "-n2", "--compat-record")
     assert len(recordings(project)) == 3
 
@@ -111,6 +112,7 @@ def test_the_fixture_verifies_when_it_is_requested_by_name(project, tests):
 
 @slow
 def test_a_failing_unittest_writes_no_recording(project, tests):
+    shutil.rmtree(project / "tests" / "compat_recordings")
     with tests.open("a") as file:
         file.write("""
 import unittest, pytest

@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from copiers import COPIERS
 from support import TORCH, Chain, Counter, check, copying, since, slow
 from torch import nn
 from torch.testing import assert_close
@@ -217,4 +218,23 @@ def test_gradients_that_cannot_be_recomputed_belong_to_the_results(reads_graph):
         results = [compiled(net, X, count) for _ in range(3)]
     for result in results:  # Each is proportional to the gain.
         assert_close(torch.autograd.grad(result.sum(), net.gain)[0], result.sum(0) / net.gain)
-    assert (count, counter.calls) == (3, 4 if reads_graph else 1)
+    assert (count, counter.calls) == (3, 3 if reads_graph else 0)
+
+
+@pytest.mark.parametrize("has_statistics", [False, True])
+@pytest.mark.parametrize("name", ["at once", "packing"])
+def test_a_graph_that_draws_inside_autocast_leaves_autocast_off(name, has_statistics):
+    def program(net, x):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return nn.functional.dropout(net(x)) + torch.rand(4)
+
+    net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4) if has_statistics else nn.Tanh())
+    reference = copy.deepcopy(net)
+    with pytest.warns(CompatWarning, match="without the backend"):
+        torch.manual_seed(0)
+        result = torch.compile(program, backend=wrap(COPIERS[name]))(net, X)
+    assert not torch.is_autocast_cpu_enabled()
+    if name == "at once":  # A deep copy shows before the call, so no number is drawn twice.
+        torch.manual_seed(0)
+        assert_close(result, program(reference, X))
+        assert_close(net.state_dict(), reference.state_dict())

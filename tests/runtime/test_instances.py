@@ -9,7 +9,6 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support import (
-    TORCH,
     Chain,
     Counter,
     check,
@@ -149,10 +148,9 @@ def test_a_tensor_that_grows_through_data_stays_on_the_backend():
             check(model, backend, torch.ones(4))
 
     for backend in ("eager", "aot_eager"):
-        # torch 2.5 and 2.6 do not notice the new sizes, so there each counts as an update.
-        reads_graph = True if TORCH in ((2, 5), (2, 6)) else None
-        accept = ["resized-weight", "changing-weights"] if reads_graph else "resized-weight"
-        grow(wrap(counter := Counter(backend), strict=True, accept=accept, reads_graph=reads_graph))
+        # Some releases do not notice the new sizes, and there each counts as an update.
+        accept = ["resized-weight", "changing-weights"]
+        grow(wrap(counter := Counter(backend), strict=True, accept=accept, reads_graph=True))
         assert counter.calls == 12
 
 

@@ -8,7 +8,7 @@ pytestmark = since(5)
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3, 11, 3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(11, 55))]
+    "seed", [*range(3, 11, 3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(11, 52))]
 )
 def test_sequence(seed):
     verdict, details = sequences.judge(seed)

@@ -139,30 +139,46 @@ def may_be_checkpointed() -> bool:
         return True
 
 
-class _AboutToDraw(Exception):
-    """An operator is about to draw random numbers."""
-
-
 def would_draw_numbers(function: Callable[[], object]) -> bool:
-    """Run the function up to its first random draw, and return whether there is one."""
+    """Run the function with ones in the place of random numbers, and return whether it needs any.
 
-    def stop_at_a_draw(func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            parameters = func._schema.arguments
-            given = {parameter.name: parameter.default_value for parameter in parameters}
-            given.update(zip(list(given), args, strict=False), **kwargs)
-            # Attention, recurrent layers and dropout have that tag even if they draw nothing.
-            switches = given.keys() & ("dropout_p", "dropout", "train", "training")
-            if all(given[name] is None or given[name] for name in switches):
-                raise _AboutToDraw
-        return func(*args, **kwargs)
+    It runs to its end, so that it leaves each context, such as autocast, that it has entered.
+    """
+    draws = []
+
+    def skip_draws(func: Operator, args: Sequence[object], kwargs: Keywords) -> object:
+        if not _draws_numbers(func, args, kwargs):
+            return func(*args, **kwargs)
+        draws.append(func)
+        with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+            fakes = func(*args, **kwargs)
+        if func._schema.name.endswith("_"):
+            return args[0]
+        return torch.utils._pytree.tree_map_only(torch.Tensor, _ones_like, fakes)
 
     try:
-        with torch.no_grad(), intercepting(stop_at_a_draw):
+        with torch.no_grad(), intercepting(skip_draws):
             function()
-    except _AboutToDraw:
-        return True
-    return False
+    except Exception:
+        if not draws:  # Otherwise the ones may be at fault.
+            raise
+    return bool(draws)
+
+
+def _draws_numbers(func: Operator, args: Sequence[object], kwargs: Keywords) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
+        return False
+    given = {parameter.name: parameter.default_value for parameter in func._schema.arguments}
+    given.update(zip(list(given), args, strict=False), **kwargs)
+    # Attention, recurrent layers and dropout have that tag even if they draw nothing.
+    switches = given.keys() & ("dropout_p", "dropout", "train", "training")
+    return all(given[name] is None or given[name] for name in switches)
+
+
+def _ones_like(fake: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(
+        fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device
+    ).fill_(1)
 
 
 def autocast_settings(device_types: Iterable[str]) -> dict[str, dict[str, object]]:

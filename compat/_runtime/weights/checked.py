@@ -200,14 +200,25 @@ class CheckedCode:
                 return Reason.LOST_WRITES, frozenset(aliased)
         if self._calls or not any(store.was_copied for store in self._unproven.stores):
             return None
-        # A loss shows only after the call. If that is too late, a deep copy is reason enough.
-        if not call.has_hidden_effects and not may_be_checkpointed():
+        # A loss shows only after the call. If a second call would not be the same as the first,
+        # that is too late, and a deep copy is reason enough.
+        may_lose_writes = self._written or (self._viewed and not facts.views.can_be_made)
+        trained = self._trained() if facts.may_differentiate(call.is_grad_enabled) else frozenset()
+        if not may_lose_writes and not trained:
             return None
-        if self._written or (self._viewed and not facts.views.can_be_made):
+        happens_once = call.has_hidden_effects or may_be_checkpointed()
+        if not happens_once and not facts.draws_numbers(self._weights, call.args):
+            return None
+        if may_lose_writes:
             return Reason.LOST_WRITES, self._written | self._viewed
-        if self._differentiated and not facts.rerun.try_out(self._weights, call.args):
-            return Reason.LOST_GRADIENTS, self._differentiated
+        if not facts.rerun.try_out(self._weights, call.args):
+            return Reason.LOST_GRADIENTS, trained
         return None
+
+    def _trained(self) -> frozenset[str]:
+        """Return the weights that may get a gradient. The graph hides which in a layer do."""
+        in_layers = self._facts.layer_weights & self._names
+        return self._differentiated | {n for n in in_layers if self._weights[n].requires_grad}
 
     # After the call
 
@@ -286,9 +297,7 @@ class CheckedCode:
         if not has_foreign_leaf:
             return reached, not self._differentiated <= reached
         reached -= self._unproven.used_several_times  # One of the uses may have a copy.
-        # Dynamo's graph does not show which weights inside a layer get a gradient.
-        in_layers = {n for n in self._facts.layer_weights & self._names if weights[n].requires_grad}
-        return reached, not self._differentiated | in_layers <= reached
+        return reached, not self._trained() <= reached
 
     def _with_gradients(self, call: _Call, results: Arguments) -> object:
         """Return results whose gradients reach the model, though the code's reach its copies."""

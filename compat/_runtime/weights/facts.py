@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import fx
 
+from ..._base.boundary import call_outside
 from ..._dynamo.effects import Effects, enables_gradients, has_hidden_effects
 from ..._dynamo.examples import example_of, storages
+from ..._dynamo.execution.dispatch import would_draw_numbers
 from ..._dynamo.graphs import outputs_of
 from ..._dynamo.inputs import placeholders
 from ..._rewrite.layout import Layout
-from .gradients import ends_at, leaves_behind
+from .gradients import ends_at, leaves_behind, tensors_in
 from .rerun import Rerun
 from .views import WeightViews
 
@@ -69,6 +71,14 @@ class GraphFacts:
     def may_differentiate(self, is_grad_enabled: bool) -> bool:
         """Tell whether a call that begins in this mode may give results that have gradients."""
         return is_grad_enabled or self._always_differentiates
+
+    def draws_numbers(self, weights: Weights, args: Sequence[object]) -> bool:
+        """Tell whether the graph draws random numbers. This runs it on copies of all it writes."""
+        written = self.written_tensors(weights, args)
+        copies = {id(tensor): tensor.detach().clone() for tensor in tensors_in(written)}
+        own_weights = {name: copies.get(id(weight), weight) for name, weight in weights.items()}
+        own_args = [copies.get(id(arg), arg) for arg in args]
+        return would_draw_numbers(lambda: call_outside(self.rerun.run, own_weights, own_args))
 
     def written_tensors(self, weights: Weights, args: Sequence[object]) -> list[object]:
         """Return the weights and the arguments that one call changes in place."""
