@@ -19,12 +19,11 @@ import wrapt
 from torch import fx
 
 from ._base import static
-from ._base.boundary import call_outside
+from ._base.boundary import attempt, call_outside
 from ._base.function import TracedFunction
 from ._base.problem import as_problem
 from ._base.reporter import Reporter
 from ._dynamo import registry
-from ._dynamo.exceptions import attempt
 from ._options import Options
 from ._runtime.compiler import Compiler
 from .errors import BackendError, OptionError

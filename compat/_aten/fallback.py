@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from torch import fx, nn
 
+from .._base.boundary import attempt, is_ours
 from .._base.code import Code, accepted_keywords
 from .._base.problem import as_problem
 from .._dynamo import tracing
 from .._dynamo.aten.aot_autograd import MODULE_OF, Partitioned, torch_function
-from .._dynamo.exceptions import attempt, is_ours
 from .._dynamo.release import RELEASE
 from .._runtime import origin
 from .lowering import AotHooks, Partitioner

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from types import FrameType
 
 import torch
 from torch import fx, nn
@@ -103,11 +102,6 @@ def is_container(module: nn.Module) -> bool:
     """Tell whether the module only holds data, as the caches of transformers 4.44 do."""
     has_forward = static.class_attribute(type(module), "forward") is not nn.Module.forward
     return not has_forward and next(nn.Module.parameters(module), None) is None
-
-
-def is_converting(frame: FrameType) -> bool:
-    """Tell whether this is the frame in which `Module.to` and its like convert parameters."""
-    return frame.f_code is nn.Module._apply.__code__
 
 
 def is_replica(module: nn.Module) -> bool:

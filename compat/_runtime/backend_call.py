@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from torch import fx
 
-from .._base.boundary import call_outside
+from .._base.boundary import call_outside, is_restart
 from .._base.code import Code
 from .._base.function import TracedFunction
 from .._base.problem import Problem, Reason
 from .._base.reporter import Reporter
 from .._dynamo import floats, tracing
 from .._dynamo.baking import SizeWatch
-from .._dynamo.exceptions import is_restart
 from .._dynamo.execution.fakes import any_fake
 from .._dynamo.graphs import InputWatch, forget_arguments, forget_random_id
 from .._options import Options

@@ -10,11 +10,11 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 
+from .._base.boundary import attempt, is_ours, is_restart
 from .._base.changes import LIMITS, STEADY_CALLS, Change
 from .._base.code import Call, Code
 from .._base.problem import Problem, Reason, as_problem, problem_for, summary_of
 from .._dynamo import tracing
-from .._dynamo.exceptions import attempt, is_ours, is_restart
 from .._dynamo.execution.fakes import any_fake, is_being_traced, is_capturing_cuda_graph
 from .._dynamo.modules import has_global_hooks
 from .._dynamo.release import RELEASE
@@ -151,14 +151,15 @@ class SpecialisationCache:
         compile_ = functools.partial(self._compile, specialisation, model, args)
         with compile_lock():
             # No guard keeps a stub from selecting code in which other sizes are constants.
-            if specialisation.stub is None or specialisation.baked_symbols:
-                specialisation.stub = stub.Stub(self._trace.settings, self._trace.inputs)
+            own_stub = specialisation.stub
+            if own_stub is None or specialisation.baked_symbols:
+                own_stub = specialisation.stub = stub.Stub(self._trace.settings, self._trace.inputs)
             variables = model.locate.variables
-            code = specialisation.stub.select(args, variables, None if obstacle else compile_)
+            code = own_stub.select(args, variables, None if obstacle else compile_)
         if code is not None:
             specialisation.remember(args, code)
             return code
-        if error := specialisation.stub.error:
+        if error := own_stub.error:
             return problem_for(Reason.BACKEND_ERROR, error)
         return problem_for(
             Reason.STANCE if stub.follows_a_stance() else obstacle or Reason.DECLINED
@@ -198,6 +199,8 @@ class SpecialisationCache:
         """Store what is known of the compiled code, and return it with its adapter and checks."""
         layout = specialisation.layout
         specialisation.layer_copies += rebuilt.layer_copies
+        if rebuilt.gm is not self._trace.gm:
+            specialisation.graph_modules.add(rebuilt.gm)
         self._findings.uses_aot_autograd |= compiled.uses_aot_autograd
         self._findings.returns_graph_unedited |= compiled.is_unedited
         if compiled.has_baked_sizes and not specialisation.baked_symbols:

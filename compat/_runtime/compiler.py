@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import fx
 
+from .._base.boundary import attempt, is_restart
 from .._base.code import Code
 from .._base.function import TracedFunction
 from .._base.problem import Problem, Reason, as_problem, problem_for
 from .._base.reporter import Reporter
 from .._dynamo import floats, graphs, guards, tracing
-from .._dynamo.exceptions import attempt, is_restart
 from .._dynamo.frame import dynamos_backend, skip_frame
 from .._dynamo.inputs import placeholders
 from .._dynamo.release import RELEASE

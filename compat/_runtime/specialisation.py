@@ -78,7 +78,8 @@ class Store:
         self._with_numbers = weakref.WeakKeyDictionary[Usage, list[weakref.ref[Specialisation]]]()
 
     def open_fast_path(self, specialisation: Specialisation, first_weight: str | None) -> None:
-        assert specialisation.fast_path is not None
+        if specialisation.fast_path is None:  # One of its modules has died meanwhile.
+            return
         if first_weight is None or first_weight in specialisation.key.changing:
             self.other_calls = specialisation.fast_path
         else:
@@ -144,6 +145,8 @@ class Specialisation:
         self.baked_symbols: Sequence[SymbolReader] = ()
         self.uncompiled: Rebuilt | None = None
         self.layer_copies: tuple[LayerCopy, ...] = ()
+        # The graph modules that compat has built for the backend.
+        self.graph_modules = weakref.WeakSet[fx.GraphModule]()
 
         locations = [model.locate(source) for source in sources.values()]
         self._places = [location.weak_place() for location in locations]
@@ -214,6 +217,16 @@ class Specialisation:
         if for_good and self.is_kept:
             self._store.by_key.pop(self.key, None)
 
+    def break_cycles(self) -> None:
+        """Let a dead model's weights be freed at once, and not at the next full collection."""
+        self.fast_path = None
+        self.stub = None
+        self.codes.clear()
+        for gm in self.graph_modules:
+            # A backend that has kept the graph module can still use it and its graph.
+            if gm.graph.owning_module is gm:
+                gm.graph.owning_module = weakref.proxy(gm)  # type: ignore[assignment]
+
     def anchor_to_replaced_weight(self, turn: int) -> bool:
         """Make a replaced weight the only owner of this object. Return False if there is none."""
         places = zip(self.weights, self._places, strict=True)
@@ -243,8 +256,8 @@ def _note_dropped(weights: Iterable[torch.Tensor]) -> None:
 def collect_if_large() -> None:
     """Run the cycle collector if the weights of dropped code take much memory.
 
-    A graph module is a reference cycle, so the weights that it holds wait for a full collection,
-    which Python seldom starts. Emptying the graph instead would damage a backend that has kept it.
+    A backend's code is often a reference cycle, so the weights that it holds wait for a full
+    collection, which Python seldom starts.
     """
     size = sum(weight.numel() * weight.element_size() for weight in _dropped_weights.values())
     if size >= _LARGE_BYTES and gc.isenabled() and not sys.is_finalizing():
@@ -257,6 +270,7 @@ def _drop(reference: weakref.ref[Specialisation], _: object) -> None:
     specialisation = reference()
     if specialisation is not None and specialisation.is_kept:
         specialisation.let_go(for_good=True)
+        specialisation.break_cycles()
         _note_dropped(specialisation.weights)
         del specialisation
         collect_if_large()

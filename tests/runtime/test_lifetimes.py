@@ -1,10 +1,12 @@
 """A replaced weight and a deleted model are freed, and code that is still in use stays."""
 
+import copy
 import gc
 import weakref
 
 import pytest
 import torch
+from copiers import READERS
 from support import Chain, Counter, check, count_alive, either_backend, needs_setting, since
 from torch import nn
 from torch.func import functional_call
@@ -173,3 +175,30 @@ def test_a_reset_frees_a_model_whose_method_the_graph_holds(role):
     del model
     torch.compiler.reset()
     assert count_alive(references) == 0
+
+
+@pytest.mark.parametrize("reader", ["forward", "interpreter"])
+def test_dropped_models_are_freed_without_the_collector(reader):
+    backend, references = wrap(READERS[reader]), []
+    gc.disable()
+    try:
+        for _ in range(6):
+            model = Net()
+            for _ in range(3):
+                check(model, backend, X)
+            references.append(weakref.ref(model.layers[0].weight))
+        del model
+        assert sum(reference() is not None for reference in references) <= 2
+    finally:
+        gc.enable()
+
+
+def test_a_graph_that_the_backend_has_kept_outlives_its_model(spy):
+    expected = []
+    for _ in range(2):
+        check(model := Net(), wrap(spy), X)
+        expected.append(model(X).detach())
+    del model
+    for gm, result in zip(spy.graphs, expected, strict=True):
+        gm.graph.lint()
+        close(copy.deepcopy(gm)(X)[0], result)

@@ -18,11 +18,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from ..._base.boundary import call_outside
+from ..._base.boundary import call_outside, is_ours
 from ..._base.code import Code
 from .. import floats
 from ..examples import example_of
-from ..exceptions import is_ours
 from ..frame import STUB_NAME, Frame
 from ..inputs import placeholders
 from ..release import since

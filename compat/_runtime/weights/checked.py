@@ -25,12 +25,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._base.boundary import call_outside
+from ..._base.boundary import attempt, call_outside
 from ..._base.changes import STEADY_CALLS
 from ..._base.code import Call
 from ..._base.problem import Reason
 from ..._dynamo.examples import storages
-from ..._dynamo.exceptions import attempt
 from ..._dynamo.execution.dispatch import may_be_checkpointed, version_of
 from ..._dynamo.execution.fakes import is_being_traced, is_capturing_cuda_graph
 from ..._rewrite.adapter import Adapter

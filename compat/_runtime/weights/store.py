@@ -18,7 +18,9 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._base import static
 from ..._dynamo.layer_copies import tensors_of
-from ..._dynamo.modules import is_converting
+
+# The method of a module in which `Module.to` and its like convert its parameters.
+_CONVERTING = "_apply"
 
 
 class WeightStore(dict[str, Any]):
@@ -39,7 +41,7 @@ class WeightStore(dict[str, Any]):
         return {name: copy.deepcopy(value, memo) for name, value in dict.items(self)}
 
     def items(self) -> Any:
-        if not is_dynamo_compiling() and is_converting(sys._getframe(1)):
+        if not is_dynamo_compiling() and sys._getframe(1).f_code.co_name == _CONVERTING:
             return self._items_to_convert()
         return dict.items(self)
 
