@@ -1,17 +1,11 @@
-"""Digest tensors that are not on the CPU, without moving them there.
-
-On CUDA a Triton kernel reads them once. Elsewhere torch's operators take several passes.
-"""
+"""Digest tensors that are not on the CPU with torch's operators, without moving them there."""
 
 from __future__ import annotations
 
 import functools
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-
-from ..._dynamo.execution.dispatch import without_modes
 
 # A tensor is read in blocks of so many rows and columns of 32-bit words.
 _ROWS = 1024
@@ -32,42 +26,7 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 def digests_on_device(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Return a 64-bit digest of each plain tensor's bits. All are on one device."""
-    flat = [in_memory_order(tensor) for tensor in tensors]
-    by_kernel = [tensor for tensor in flat if suits_kernel(tensor)]
-    by_operators = [tensor for tensor in flat if not suits_kernel(tensor)]
-    numbers: dict[int, int] = {}
-    if by_kernel:
-        numbers.update(zip(map(id, by_kernel), kernel_reader(by_kernel)(), strict=True))
-    if by_operators:
-        found = torch.stack([_digest(tensor) for tensor in by_operators]).tolist()
-        numbers.update(zip(map(id, by_operators), found, strict=True))
-    return [numbers[id(tensor)] for tensor in flat]
-
-
-def suits_kernel(tensor: torch.Tensor) -> bool:
-    """Tell whether the fast kernel can read this tensor, whose elements lie side by side."""
-    has_whole_words = tensor.data_ptr() % 4 == 0 and tensor.nbytes % 4 == 0 and tensor.nbytes > 0
-    return tensor.is_cuda and has_whole_words and _has_kernel(tensor.device)
-
-
-def kernel_reader(tensors: Sequence[torch.Tensor]) -> Callable[[], list[int]]:
-    """Return a function that digests the memory which these tensors have now, on their device."""
-    from .cuda_kernel import Reader
-
-    return Reader(tensors, _factors(tensors[0].device)[1])
-
-
-@functools.cache
-def _has_kernel(device: torch.device) -> bool:
-    """Tell whether Triton is installed, and can compile for this device."""
-    try:
-        with without_modes():
-            probe = torch.zeros(1, device=device)
-            kernel_reader([probe])()
-    except Exception:
-        logging.getLogger("compat").debug("weights are digested without Triton", exc_info=True)
-        return False
-    return True
+    return torch.stack([_digest(in_memory_order(tensor)) for tensor in tensors]).tolist()
 
 
 def _digest(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,7 @@ from ..._dynamo.execution.dispatch import (
 )
 from ..._dynamo.guards import layout_check
 from . import written_pages
-from .device_digest import digests_on_device, in_memory_order, kernel_reader, suits_kernel
+from .device_digest import digests_on_device, in_memory_order
 from .written_pages import PAGE_BYTES, Pages
 
 # From this size on, asking the kernel about a tensor's pages is faster than reading them.
@@ -103,12 +103,7 @@ class _Shortcut:
     def __init__(self, weights: Tensors) -> None:
         blocks = _blocks(weights)
         aliases = {name: block.tensor for name, block in blocks.items()}
-        self._readers = []
         with without_modes():
-            for on_device in _for_the_kernel(weights).values():
-                aliases.update(on_device)
-                self._readers.append(kernel_reader(list(on_device.values())))
-            self._readings = [read() for read in self._readers]
             self._addresses = [alias.data_ptr() for alias in aliases.values()]
         self._tensors = [weights[name] for name in aliases]
         self._has_same_layouts = layout_check(self._tensors)
@@ -140,10 +135,6 @@ class _Shortcut:
             return False
         if _xxh3(b"".join(self._edges)) != self._edges_digest:
             return False
-        if self._readers:
-            with without_modes():
-                if [read() for read in self._readers] != self._readings:
-                    return False
         del storages  # They have kept all that memory alive.
         if self._watches and not written_pages.are_unwritten(self._watches):
             return False
@@ -162,17 +153,6 @@ def _blocks(tensors: Tensors) -> dict[str, _Block]:
             if tensor.is_cpu and has_plain_memory(tensor) and (block := _block(tensor.data)):
                 blocks[name] = block
     return blocks
-
-
-def _for_the_kernel(tensors: Tensors) -> dict[torch.device, dict[str, torch.Tensor]]:
-    """Return by device an alias of each tensor that the kernel can read where it is."""
-    by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-    for name, tensor in tensors.items():
-        if tensor.is_cuda and has_plain_memory(tensor):
-            alias = tensor.data
-            if _extent(alias) == alias.nbytes and _has_its_memory(alias) and suits_kernel(alias):
-                by_device.setdefault(alias.device, {})[name] = alias
-    return by_device
 
 
 def _block(tensor: torch.Tensor) -> _Block | None:
