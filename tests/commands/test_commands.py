@@ -65,7 +65,10 @@ def test_run_gives_a_program_what_python_does(package, tmp_path, program):
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
+def command(monkeypatch, capsys, tmp_path):
+    # Next to an installed compat, the checkout's would count as the program's own module.
+    monkeypatch.chdir(tmp_path)
+
     def call(*arguments):
         monkeypatch.setattr(sys, "argv", ["compat", *map(str, arguments)])
         monkeypatch.setattr(sys, "path", list(sys.path))
