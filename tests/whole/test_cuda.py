@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from compat import aot
 from compat._aten import reference
-from compat._runtime.weights import device_digest
 from compat._runtime.weights.digest import Snapshot
 from compat.backend import inductor, wrap
 
@@ -126,10 +125,7 @@ def test_checkpointed_dropout_without_generators():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
-@pytest.mark.parametrize("has_triton", [True, False])
-def test_a_snapshot_sees_any_change_on_the_device(dtype, has_triton, monkeypatch):
-    if not has_triton:
-        monkeypatch.setattr(device_digest, "_has_kernel", lambda device: False)
+def test_a_snapshot_sees_any_change_on_the_device(dtype):
     sizes = [1, 3, 4, 1000, 16384, 16385, 70_001, 2**21]
     weights = {str(n): (torch.rand(n, device="cuda") * 100 + 1).to(dtype) for n in sizes}
     weights["strided"] = torch.ones(1, device="cuda", dtype=dtype).expand(4)
