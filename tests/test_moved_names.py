@@ -126,7 +126,9 @@ def check_survival(lowers):
     assert messages or len(counts) >= 3
     # A second warning comes only if a later graph loses more, and must leave the backend.
     leaving = [message for message in messages if "might bind by position" in message]
-    assert len(leaving) <= 1 and len(messages) - len(leaving) <= 1, messages
+    # `wrap` itself may have needed the same name, before there was any graph.
+    others = [m for m in messages if m not in leaving and "recognise the backend" not in m]
+    assert len(leaving) <= 1 and len(others) <= 1, messages
     assert all(torch.__version__.partition("+")[0][:4] in message for message in messages), messages
     return messages
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torch import fx
 
+from . import release
 from .examples import example_of, storages, was_written
 from .operators import OUT_OF_PLACE, SET_GRAD_ENABLED, qualified_name, written_operands
 
@@ -39,10 +40,14 @@ class Effects:
         """Note what the call changes. A version counter misses some, as `.data` has its own."""
         name = qualified_name(node).removesuffix(".default").rpartition(".")[2]
         changed: list[fx.Node] = []
-        fx.map_arg(node.kwargs.get("out"), changed.append)
+        out = node.kwargs.get("out")
+        fx.map_arg(out, changed.append)
+        # From torch 2.8, Dynamo breaks the graph at a call that resizes its only `out`.
+        reshaped = [] if isinstance(out, fx.Node) and release.since(8) else list(changed)
         if name in _RESHAPING:
             changed += node.all_input_nodes[:1]
-        self.reshaped.update(id(example_of(operand)) for operand in changed)
+            reshaped += node.all_input_nodes[:1]
+        self.reshaped.update(id(example_of(operand)) for operand in reshaped)
         is_in_place = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
         is_assignment = node.op == "call_function" and node.target in _ASSIGNMENTS
         changed += written_operands(node)

@@ -21,6 +21,7 @@ _MAX_DEPTH = 4
 _CONTAINERS = (list, tuple, set, dict, collections.OrderedDict)
 Convert = Callable[[torch.Tensor], torch.Tensor]
 _HOOK_STORES = [name for name in vars(nn.Module()) if "_hooks" in name]
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 
 
 def copy_layer(layer: nn.Module, convert: Convert = lambda tensor: tensor) -> nn.Module:
@@ -58,6 +59,26 @@ def _copy(value: Any, convert: Convert, depth: int) -> object:
     if isinstance(value, dict):
         return type(value)({key: _copy(item, convert, depth - 1) for key, item in value.items()})
     return type(value)(_copy(item, convert, depth - 1) for item in value)
+
+
+def settings_of(module: nn.Module) -> list[tuple[str, object]]:
+    """Return the module's own attributes, but for those that every module has."""
+    attributes = vars(module).items()
+    return [
+        (name, _abridged(value, _MAX_DEPTH))
+        for name, value in attributes
+        if name not in _BOOKKEEPING
+    ]
+
+
+def _abridged(value: Any, depth: int) -> object:
+    """Return the value with each large or deep container replaced by its id."""
+    if not static.is_a(value, list, tuple, set, dict):
+        return value
+    if not depth or not (is_setting(value) or type(value) is torch.Size):
+        return id(value)
+    items = value.items() if isinstance(value, dict) else value
+    return [_abridged(item, depth - 1) for item in items]
 
 
 def tensors_of(layer: nn.Module) -> list[tuple[str, torch.Tensor]]:

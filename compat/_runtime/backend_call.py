@@ -20,6 +20,7 @@ from .._dynamo import floats, tracing
 from .._dynamo.baking import SizeWatch
 from .._dynamo.execution.fakes import any_fake
 from .._dynamo.graphs import InputWatch, forget_arguments, forget_random_id
+from .._dynamo.release import RELEASE
 from .._options import Options
 from .._records import Input
 from .._reports import counts, watching
@@ -129,11 +130,13 @@ class BackendCall:
                 return self.call_as_is(gm, examples)
 
         held = HeldWeights(gm, rebuilt.tensors) if layout.holds_model else None
+        unproven = None
         if held and held.weights:
             code, unproven = self._call_with_weights(call_backend, rebuilt, held, layout)
-        else:
+        elif RELEASE.is_reference or self.vendor.is_torchs_own:
             code = call_backend()
-            unproven = None
+        else:
+            code = self._call_with_mark(call_backend, gm, Snapshot({}))
         uses_aot_autograd = tracing.has_used_aot_autograd()
         if report and uses_aot_autograd and not running.is_lowered_by_compat:
             watching.add_note(report, _ATEN_LEVEL_IS_TORCHS)
@@ -175,7 +178,7 @@ class BackendCall:
     def _call_with_mark(
         self, call_backend: Callable[[], Code], gm: fx.GraphModule, snapshot: Snapshot
     ) -> Code:
-        """Call the backend so that no cache by the graph's text gives it other weights."""
+        """Call the backend so that no cache by the graph's text gives it another model's code."""
         experience = self.experience
         needs_mark = experience.marks.note_graph(gm, snapshot)
         if needs_mark and experience.uses_aot_autograd:
@@ -184,7 +187,7 @@ class BackendCall:
             if tracing.has_used_aot_autograd():
                 return code
         if needs_mark:
-            put_mark(gm, experience.marks.mark_for(snapshot.weights))
+            put_mark(gm, experience.marks.mark_for(gm, snapshot.weights))
         code = call_backend()
         experience.uses_aot_autograd = tracing.has_used_aot_autograd()
         return code

@@ -11,7 +11,7 @@ from .._base import static
 from .._base.changes import Change, Usage
 from .._dynamo import modules
 from .._rewrite.layout import Part
-from .model import Model
+from .model import Model, Replicas
 from .trace import SharedTrace
 from .weights.digest import digests
 
@@ -106,7 +106,8 @@ class Recorder:
                 continue
             path = self._paths[part]
             # Once no code holds the old value, a new one may get its id.
-            is_unheld = usage.keeps_changing(Change.REPLACED, path)
+            is_replica = model.owners.get(part) is Replicas
+            is_unheld = is_replica or usage.keeps_changing(Change.REPLACED, path)
             identity: object = _Identity(value) if is_unheld else id(value)
             if part in layout.resized_weights:
                 identity = identity, model.state.weights[str(part)].shape

@@ -127,7 +127,7 @@ class ModelFinder:
         return Model(ModelState(weights, numbers))
 
 
-class _Replicas:
+class Replicas:
     """Stands in for every replica, as the owner of its weights."""
 
 
@@ -137,7 +137,7 @@ def _as_owner(value: Any) -> object:
     Data parallelism makes new replicas at each step. Taken for further models, they would be
     compiled without end.
     """
-    return _Replicas if static.is_a(value, nn.Module) and modules.is_replica(value) else value
+    return Replicas if static.is_a(value, nn.Module) and modules.is_replica(value) else value
 
 
 def identities(state: ModelState, layout: Layout) -> dict[Part, object]:

@@ -93,6 +93,18 @@ def test_updates_are_followed(update, how, calls):
     assert {inputs for _, inputs in backend.graphs} == {1}
 
 
+@since(8)
+@pytest.mark.filterwarnings(r"ignore:.*\[(inlined-layer|no-backend)]")
+def test_a_late_copy_of_a_buffer_that_is_written_through_out_is_no_error():
+    net = nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))
+    twin, backend = copy.deepcopy(net), Copying("lazily")
+    compiled = torch.compile(lambda x: net(x), backend=wrap(backend))
+    for _ in range(3):
+        assert_close(compiled(X), twin(X))
+    assert_close(net.state_dict(), twin.state_dict())
+    assert backend.graphs
+
+
 def test_a_merge_into_a_large_weight_is_seen_and_the_old_code_is_freed():
     net, backend = Net(100_000).eval(), Copying("lazily")
     with torch.no_grad():

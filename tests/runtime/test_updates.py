@@ -217,6 +217,60 @@ def test_a_cache_that_is_keyed_on_the_code_follows_an_update():
     )
 
 
+def interpreting(gm, examples):
+    return fx.Interpreter(gm).run
+
+
+def copying_once_for_each_text():
+    cache = {}
+    return wrap(lambda gm, examples: cache.setdefault(gm.code, copying(gm, examples)))
+
+
+def test_a_cache_that_is_keyed_on_the_code_tells_layers_without_weights_apart():
+    backend = copying_once_for_each_text()
+    for layer in nn.ReLU(), nn.Tanh(), nn.LeakyReLU(0.1), nn.LeakyReLU(0.3):
+        check(Net(layer), backend, torch.randn(4, 4))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.eval(),
+        lambda model: setattr(model.body[0], "eps", 1.0),
+    ],
+    ids=["mode", "setting"],
+)
+@since(5)
+@torch.no_grad()
+def test_a_cache_that_is_keyed_on_the_code_follows_a_change_of_settings(change):
+    model, x = Net(nn.LayerNorm(4), nn.RReLU(0.1, 0.9)), torch.randn(4, 4)
+    compiled = torch.compile(model, backend=copying_once_for_each_text())
+    compiled(x)
+    change(model)
+    torch.manual_seed(0)
+    result = compiled(x)
+    torch.manual_seed(0)
+    assert_close(result, model(x))
+
+
+@pytest.mark.parametrize("kind", ["interpreting", "copying", "caching"])
+@pytest.mark.parametrize("trained_at_first", [[], [2], [0, 2]])
+@pytest.mark.filterwarnings(r"ignore:.*gradients would go.*\[no-backend]")
+def test_gradients_follow_layers_that_are_frozen_and_unfrozen(kind, trained_at_first):
+    """Some releases do not trace again for that."""
+    counter = Counter(copying if kind == "copying" else interpreting)
+    backend = copying_once_for_each_text() if kind == "caching" else wrap(counter)
+    model, x = Net(), torch.randn(2, 4)
+    compiled = torch.compile(model, backend=backend)
+    for trained in trained_at_first, [0], [0, 2]:
+        for index, layer in enumerate(model.body):
+            layer.requires_grad_(index in trained)
+        results = compiled(x), model(x)
+        if weights := [weight for weight in model.parameters() if weight.requires_grad]:
+            assert_close(*(torch.autograd.grad(y.sum(), weights) for y in results))
+    assert kind != "interpreting" or counter.calls == 3
+
+
 @torch.no_grad()
 def test_a_checkpoint_that_arrives_while_the_backend_compiles_is_used_or_named():
     model, x = Net(), torch.randn(2, 4)

@@ -15,18 +15,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.fx.node import map_aggregate
 
 from ..._base import static
 from ..._dynamo.examples import example_of
 from ..._dynamo.execution.fakes import MetaLog, NoFastPath, OperatorLog, as_meta, faking, fits_meta
-from ..._dynamo.layer_copies import copy_layer, is_setting
+from ..._dynamo.layer_copies import copy_layer, settings_of
 from .regions import Region
 from .replay import Replay, Values, can_replay
 
 logger = logging.getLogger("compat.proof")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _NODES_OF_A_LARGE_LAYER = 40
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # The nodes of a layer's tensors, by the tensor's id.
@@ -111,7 +110,10 @@ class Prover:
             return value if static.module_name(value) in ("builtins", "torch") else id(value)
 
         steps = [(node.target, node.args, node.kwargs) for node in region.nodes]
-        state = [(type(m), m._parameters, m._buffers, _settings(m)) for m in region.layer.modules()]
+        state = [
+            (type(module), module._parameters, module._buffers, settings_of(module))
+            for module in region.layer.modules()
+        ]
         everything: Any = call, steps, state, region.autocasts
         return repr(map_aggregate(everything, spell))
 
@@ -214,22 +216,6 @@ def _is_large_and_plain(region: Region) -> bool:
     functions = [value for module in modules for value in vars(module).values() if callable(value)]
     examples = map(example_of, operands.difference(region.nodes))
     return all(map(static.from_torch, [*modules, *functions])) and all(map(fits_meta, examples))
-
-
-def _settings(module: nn.Module) -> list[tuple[str, object]]:
-    """Return the module's own attributes, but for those that every module has."""
-    attributes = vars(module).items()
-    return [(name, _abridged(value, 4)) for name, value in attributes if name not in _BOOKKEEPING]
-
-
-def _abridged(value: Any, depth: int) -> object:
-    """Return the value with each large or deep container replaced by its id."""
-    if not static.is_a(value, list, tuple, set, dict):
-        return value
-    if not depth or not (is_setting(value) or type(value) is torch.Size):
-        return id(value)
-    items = value.items() if isinstance(value, dict) else value
-    return [_abridged(item, depth - 1) for item in items]
 
 
 def _run(node: fx.Node, values: Values) -> object:

@@ -117,6 +117,7 @@ class CheckedCode:
         self._written = facts.written_weights & self._names
         self._viewed = facts.views.names & self._names
         self._differentiated = facts.differentiated_weights & self._names
+        self._frozen_when_compiled = self._names - self._requiring_grad(self._names)
         self._memories = {name: storages(weights[name]) for name in self._names - self._written}
         self._all_memories = set().union(*self._memories.values())
         self._coverage = _Coverage(frozenset(), unproven.snapshot.of(self._names - self._written))
@@ -210,14 +211,23 @@ class CheckedCode:
             return None
         if may_lose_writes:
             return Reason.LOST_WRITES, self._written | self._viewed
-        if not facts.rerun.try_out(self._weights, call.args):
+        if not self._can_rerun(call):
             return Reason.LOST_GRADIENTS, trained
         return None
 
     def _trained(self) -> frozenset[str]:
-        """Return the weights that may get a gradient. The graph hides which in a layer do."""
-        in_layers = self._facts.layer_weights & self._names
-        return self._differentiated | {n for n in in_layers if self._weights[n].requires_grad}
+        """Return the weights that may get a gradient. The trace does not show that for all."""
+        unknown = (self._facts.layer_weights | self._facts.frozen_weights) & self._names
+        return self._differentiated | self._requiring_grad(unknown)
+
+    def _requiring_grad(self, names: frozenset[str]) -> frozenset[str]:
+        return frozenset(name for name in names if self._weights[name].requires_grad)
+
+    def _can_rerun(self, call: _Call) -> bool:
+        """Tell whether the backward pass can get the model's gradients from Dynamo's graph."""
+        if self._requiring_grad(self._facts.frozen_weights & self._names):
+            return False
+        return self._facts.rerun.try_out(self._weights, call.args)
 
     # After the call
 
@@ -235,6 +245,9 @@ class CheckedCode:
             return self._repeat(call, "this call has updated those in the model's place")
         if call.history_ends is not None:
             reached, misses_gradients = self._read_history(call, call.history_ends, results)
+            if unfrozen := self._requiring_grad(self._frozen_when_compiled - reached):
+                self._callbacks.retire(unfrozen)  # Their copies would still be frozen.
+                return self._repeat(call, "those are still frozen")
             if reached != call.coverage.reached:
                 if updated := self._unproven.snapshot.of(call.coverage.reached - reached).updated():
                     self._callbacks.retire(updated)
@@ -294,19 +307,19 @@ class CheckedCode:
         reached = frozenset(name for name in self._names if id(weights[name]) in leaves)
         has_foreign_leaf = bool(leaves.difference(map(id, call.args), map(id, weights.values())))
         if not has_foreign_leaf:
-            return reached, not self._differentiated <= reached
+            return reached, bool(self._requiring_grad(self._differentiated - reached))
         reached -= self._unproven.used_several_times  # One of the uses may have a copy.
         return reached, not self._trained() <= reached
 
     def _with_gradients(self, call: _Call, results: Arguments) -> object:
         """Return results whose gradients reach the model, though the code's reach its copies."""
         facts = self._facts
-        if not call.has_hidden_effects and facts.rerun.try_out(self._weights, call.args):
+        if not call.has_hidden_effects and self._can_rerun(call):
             compared = self._coverage.compared
             return facts.rerun.with_history(
                 results, self._weights, call.args, call.is_grad_enabled, compared
             )
-        self._callbacks.give_up(Reason.LOST_GRADIENTS, self._differentiated | facts.layer_weights)
+        self._callbacks.give_up(Reason.LOST_GRADIENTS, self._trained() | facts.layer_weights)
         if self._can_repeat(call):
             return self._repeat(call, "")
         message = _CANNOT_REPEAT.format("this call's gradients would go to those")

@@ -12,7 +12,7 @@ from ..._base.boundary import call_outside
 from ..._dynamo.effects import Effects, enables_gradients, has_hidden_effects
 from ..._dynamo.examples import example_of, storages
 from ..._dynamo.execution.dispatch import would_draw_numbers
-from ..._dynamo.graphs import outputs_of
+from ..._dynamo.graphs import attribute_of, outputs_of
 from ..._dynamo.inputs import placeholders
 from ..._rewrite.layout import Layout
 from .gradients import ends_at, leaves_behind, tensors_in
@@ -51,6 +51,11 @@ class GraphFacts:
         leaves = leaves_behind(results, ends_at(operands))
         self.differentiated_weights = frozenset(
             name for name, example in self._examples.items() if id(example) in leaves
+        )
+        # Some releases go on using the trace after these have been unfrozen.
+        traced = {name: attribute_of(gm, name) for name in self.layer_weights} | self._examples
+        self.frozen_weights = frozenset(
+            name for name, weight in traced.items() if not getattr(weight, "requires_grad", False)
         )
         # It has effects that cannot be undone, or calls code whose effects it does not show.
         reshapes_an_operand = not effects.reshaped.isdisjoint(map(id, operands))
