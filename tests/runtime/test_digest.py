@@ -64,6 +64,15 @@ def test_a_new_view_of_the_same_memory_and_a_sparse_update_are_seen():
     assert [name for name in before if before[name] == after[name]] == []
 
 
+@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
+def test_a_view_that_only_changes_signs_is_seen(view):
+    weight = nn.Parameter(torch.randn(4, dtype=torch.complex64))
+    snapshot = Snapshot({"weight": weight})
+    assert not snapshot.updated()
+    weight.data = view(weight.data)
+    assert snapshot.updated() == {"weight"}
+
+
 def test_one_element_with_a_stride_is_digested_on_a_device():
     before = digests_on_device([tensor := torch.ones(1).expand(4), torch.ones(8)[::8]])
     tensor[0] = 2

@@ -58,7 +58,8 @@ def digests(tensors: Tensors) -> dict[str, object]:
     by_name = _digests_by_parts({n: t for n, t in tensors.items() if n not in blocks})
     for name, (tensor, pages, edges) in blocks.items():
         layout = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-        by_name[name] = layout, _xxh3(b"".join(edges)), pages and by_pages[pages]
+        signs = tensor.is_conj(), tensor.is_neg()
+        by_name[name] = layout, signs, _xxh3(b"".join(edges)), pages and by_pages[pages]
     return by_name
 
 
