@@ -271,6 +271,21 @@ def test_gradients_follow_layers_that_are_frozen_and_unfrozen(kind, trained_at_f
     assert kind != "interpreting" or counter.calls == 3
 
 
+def test_unfreezing_a_layer_that_gets_no_gradient_does_not_repeat_a_write():
+    class Detaching(Net):
+        def forward(self, x):
+            return self.body[1](self.body[0](x).detach())
+
+    model = Detaching(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4))
+    twin, counter, x = copy.deepcopy(model), Counter(interpreting), torch.randn(3, 4)
+    compiled = torch.compile(model, backend=wrap(counter))
+    for step in range(22):
+        model.body[0].requires_grad_(step >= 20)
+        assert_close(compiled(x), twin(x))
+    assert_close(model.state_dict(), twin.state_dict())
+    assert counter.calls == 22
+
+
 @torch.no_grad()
 def test_a_checkpoint_that_arrives_while_the_backend_compiles_is_used_or_named():
     model, x = Net(), torch.randn(2, 4)

@@ -168,7 +168,7 @@ class CheckedCode:
             return call
         # Until its first call, the code has not written the weights that the graph writes.
         compared = call.coverage.compared if self._calls else self._unproven.snapshot
-        if updated := compared.updated():
+        if updated := compared.updated() or self._unfrozen_before(call):
             self._callbacks.retire(updated)
             return functools.partial(self._callbacks.call_again, args)
         if lost := self._look_for_loss(call):
@@ -188,6 +188,13 @@ class CheckedCode:
         ):
             call.backup = Backup(facts.written_tensors(self._weights, args))
         return call
+
+    def _unfrozen_before(self, call: _Call) -> frozenset[str]:
+        """Return the weights whose copies may be frozen, if `_finish` would learn that too late."""
+        if not self._facts.may_differentiate(call.is_grad_enabled):
+            return frozenset()
+        unfrozen = self._requiring_grad(self._frozen_when_compiled)
+        return unfrozen if unfrozen and not self._can_repeat(call) else frozenset()
 
     def _look_for_loss(self, call: _Call) -> tuple[Reason, frozenset[str]] | None:
         """Return what this call would lose, and for which weights, if that is known beforehand."""
