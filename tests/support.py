@@ -133,6 +133,10 @@ class Chain(torch.nn.Module):
         return x * 2
 
 
+def interpreting(gm, example_inputs):
+    return torch.fx.Interpreter(gm).run
+
+
 def copying(gm, example_inputs):
     return copy.deepcopy(gm).forward
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from support import since
+from support import interpreting, since
 from torch import fx, nn
 from torch.jit._trace import trace
 
@@ -26,10 +26,6 @@ def program(backend):
     torch.manual_seed(0)
     compiled = torch.compile(Net(), backend=backend)
     return [compiled(*torch.randn(2, 3, 4)) for _ in range(2)]
-
-
-def interpreting(gm, examples):
-    return fx.Interpreter(gm).run
 
 
 def tracing(gm, examples):

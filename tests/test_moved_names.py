@@ -127,8 +127,9 @@ def check_survival(lowers):
     # A second warning comes only if a later graph loses more, and must leave the backend.
     leaving = [message for message in messages if "might bind by position" in message]
     # `wrap` itself may have needed the same name, before there was any graph.
-    others = [m for m in messages if m not in leaving and "recognise the backend" not in m]
-    assert len(leaving) <= 1 and len(others) <= 1, messages
+    from_wrap = [message for message in messages if "recognise the backend" in message]
+    others = len(messages) - len(leaving) - len(from_wrap)
+    assert len(leaving) <= 1 and len(from_wrap) <= 1 and others <= 1, messages
     assert all(torch.__version__.partition("+")[0][:4] in message for message in messages), messages
     return messages
 

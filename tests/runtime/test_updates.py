@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import ROOT, TORCH, Counter, check, copying, python, since
+from support import ROOT, TORCH, Counter, check, copying, interpreting, python, since
 from torch import fx, nn
 from torch.fx.passes.split_module import split_module
 from torch.jit._trace import trace
@@ -210,24 +210,17 @@ def test_a_cache_that_is_keyed_on_the_code_serves_two_models():
         assert_close(torch.compile(model, backend=backend)(x), model(x))
 
 
-def test_a_cache_that_is_keyed_on_the_code_follows_an_update():
-    cache = {}
-    assert_follows_an_update(
-        Net(), lambda gm, examples: cache.setdefault(gm.code, copying(gm, examples))
-    )
-
-
-def interpreting(gm, examples):
-    return fx.Interpreter(gm).run
-
-
 def copying_once_for_each_text():
     cache = {}
-    return wrap(lambda gm, examples: cache.setdefault(gm.code, copying(gm, examples)))
+    return lambda gm, examples: cache.setdefault(gm.code, copying(gm, examples))
+
+
+def test_a_cache_that_is_keyed_on_the_code_follows_an_update():
+    assert_follows_an_update(Net(), copying_once_for_each_text())
 
 
 def test_a_cache_that_is_keyed_on_the_code_tells_layers_without_weights_apart():
-    backend = copying_once_for_each_text()
+    backend = wrap(copying_once_for_each_text())
     for layer in nn.ReLU(), nn.Tanh(), nn.LeakyReLU(0.1), nn.LeakyReLU(0.3):
         check(Net(layer), backend, torch.randn(4, 4))
 
@@ -244,7 +237,7 @@ def test_a_cache_that_is_keyed_on_the_code_tells_layers_without_weights_apart():
 @torch.no_grad()
 def test_a_cache_that_is_keyed_on_the_code_follows_a_change_of_settings(change):
     model, x = Net(nn.LayerNorm(4), nn.RReLU(0.1, 0.9)), torch.randn(4, 4)
-    compiled = torch.compile(model, backend=copying_once_for_each_text())
+    compiled = torch.compile(model, backend=wrap(copying_once_for_each_text()))
     compiled(x)
     change(model)
     torch.manual_seed(0)
@@ -259,7 +252,7 @@ def test_a_cache_that_is_keyed_on_the_code_follows_a_change_of_settings(change):
 def test_gradients_follow_layers_that_are_frozen_and_unfrozen(kind, trained_at_first):
     """Some releases do not trace again for that."""
     counter = Counter(copying if kind == "copying" else interpreting)
-    backend = copying_once_for_each_text() if kind == "caching" else wrap(counter)
+    backend = wrap(copying_once_for_each_text() if kind == "caching" else counter)
     model, x = Net(), torch.randn(2, 4)
     compiled = torch.compile(model, backend=backend)
     for trained in trained_at_first, [0], [0, 2]:
